@@ -1,0 +1,21 @@
+"""The errors that users see. Each message names the cause and, where there is one, the cure."""
+
+
+class DeoRayError(Exception):
+    """A failure that is shown as one message, with no traceback."""
+
+
+class InputError(DeoRayError):
+    """The files, settings or weights that the user gave cannot be used."""
+
+
+class LimitError(InputError):
+    """The input is past a stated limit."""
+
+
+class StorageError(DeoRayError):
+    """An object stayed unreadable or unwritable after retries, or failed its checksum."""
+
+
+class TrainingError(DeoRayError):
+    """A run had to stop."""
