@@ -41,10 +41,9 @@ class Tiling:
         seen = rows_seen[:, None, :, None, :, None] & columns_seen[None, :, None, :, None, :]
         self.unseen = ~seen.flatten(4).flatten(2, 3)
 
-    def split(self, pixels: Tensor, rows: slice) -> Tensor:
-        """(B, H, W, C) to (B, chosen tile rows, tile columns, pixels of a tile, C)."""
-        tiles = pixels.unflatten(2, (-1, self.tile[1])).unflatten(1, (-1, self.tile[0]))
-        return tiles[:, rows].transpose(2, 3).flatten(3, 4)
+    def split(self, band: Tensor) -> Tensor:
+        """(B, rows, W, C) to (B, tile rows, tile columns, pixels of a tile, C)."""
+        return band.unflatten(2, (-1, self.tile[1])).unflatten(1, (-1, self.tile[0])).transpose(2, 3).flatten(3, 4)
 
     def join(self, tiles: Tensor) -> Tensor:
         """(B * tiles, pixels of a tile, C) to (B, C, H, W)."""

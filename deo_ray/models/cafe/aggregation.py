@@ -107,13 +107,13 @@ class SpatialAggregation(nn.Module):
 
 def _across_classes(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Softmax across classes. Here and below, all four tensors are (B, K, positions, heads, d)."""
-    mixed = F.scaled_dot_product_attention(*(part.flatten(2, 3).transpose(1, 2) for part in (q, k, v)))
-    return mixed.transpose(1, 2).unflatten(2, (-1, HEADS))
+    q, k, v = (part.flatten(2, 3).transpose(1, 2) for part in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).unflatten(2, (-1, HEADS))
 
 
 def _across_heads(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Softmax across the heads of one class, as in the released code: classes never meet."""
-    return F.scaled_dot_product_attention(*(part.flatten(0, 1) for part in (q, k, v))).unflatten(0, q.shape[:2])
+    return F.scaled_dot_product_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)).reshape(q.shape)
 
 
 def _linear(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -40,6 +40,10 @@ _RENAMES = (
     (r"^aggregation\.text_guidance\.", "text_guidance_projection.0."),
     (r"^aggregation\.spatial\.(\d+)\.", r"aggregator.\1.spatial_agg."),
     (r"^aggregation\.classwise\.(\d+)\.", r"aggregator.\1.class_agg."),
+    (r"^(upsampler\..*)\.first_norm\.", r"\1.block.0."),
+    (r"^(upsampler\..*)\.first\.", r"\1.block.2."),
+    (r"^(upsampler\..*)\.second_norm\.", r"\1.block.3."),
+    (r"^(upsampler\..*)\.second\.", r"\1.block.5."),
     (r"^upsampler\.query_conv\.", "upsampler.cross_decode.conv2d."),
     (r"^upsampler\.query_gain$", _ATTENTION + "norm_q.weight"),
     (r"^upsampler\.key_norm\.", _ATTENTION + "norm_k."),
@@ -68,11 +72,13 @@ def _third(index: int) -> _Packing:
 
 
 _AS_IT_IS = _Packing(tuple, lambda stored: stored)
+_POINTWISE = _Packing(lambda shape: (*shape, 1, 1), lambda convolution: convolution.flatten(1))
 _PACKINGS = {
     r"attn\.q_bias$|^upsampler\.query_projection\.": _third(0),
     r"^upsampler\.key_projection\.": _third(1),
     r"attn\.v_bias$": _third(2),
-    r"^reduction\.(first|second|last)\.weight$": _Packing(lambda shape: (*shape, 1, 1), lambda conv: conv.flatten(1)),
+    r"^reduction\.(first|second|last)\.weight$": _POINTWISE,
+    r"^upsampler\..*(encoder\.0|\.first|\.second)\.weight$": _POINTWISE,
     # The first half is aligned with the class token, the second with patches.
     r"\.text_projection$": _Packing(lambda shape: (2 * shape[1], shape[0]), lambda both: both.chunk(2)[1].T),
 }

@@ -6,15 +6,25 @@ from torch import Tensor, nn
 from deo_ray.models.anyup import Stencil
 
 
+class RowNorm(nn.BatchNorm1d):
+    """Batch norm of (N, C) that stays accurate over millions of rows."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if self.training and rows.is_cpu:
+            # For (N, C), torch adds the rows up one by one in float32, and is 0.1% out by two million.
+            return super().forward(rows.T[None])[0].T
+        return super().forward(rows)
+
+
 class Reduction(nn.Module):
     """Three pointwise layers, shared by the classes: width to a half, to a quarter, to one."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.first = nn.Linear(width, width // 2)
-        self.first_norm = nn.BatchNorm1d(width // 2)
+        self.first_norm = RowNorm(width // 2)
         self.second = nn.Linear(width // 2, width // 4)
-        self.second_norm = nn.BatchNorm1d(width // 4)
+        self.second_norm = RowNorm(width // 4)
         self.last = nn.Linear(width // 4, 1)
 
     def forward(self, volume: Tensor, stencil: Stencil | None = None) -> Tensor:

@@ -1,0 +1,65 @@
+"""Images held as bands of rows.
+
+A band stays in the processor's cache from one step to the next, and its memory can be reused at once. With whole
+images at AnyUp's width, as much time goes to fetching fresh pages as to arithmetic.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+# Each is (B, rows, W, C), from the top down.
+Bands = list[Tensor]
+
+
+class Spares:
+    """Used-up tensors, kept for the `out` argument of later steps. Autograd and autocast cannot use them."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self._by_shape: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+
+    def take(self, *shape: int) -> Tensor | None:
+        spares = self._by_shape[shape]
+        return spares.pop() if spares else None
+
+    def give(self, *tensors: Tensor) -> None:
+        if self.enabled:
+            for tensor in tensors:
+                self._by_shape[tuple(tensor.shape)].append(tensor)
+
+
+def pointwise(layer: nn.Linear, band: Tensor, spares: Spares) -> Tensor:
+    """A linear layer that has no bias."""
+    return torch.matmul(band, layer.weight.T, out=spares.take(*band.shape[:-1], layer.out_features))
+
+
+def group_norm(norm: nn.GroupNorm, bands: Bands, spares: Spares) -> Callable[[Tensor], Tensor]:
+    """A function that normalises any one band by the statistics of them all."""
+    if len(bands) == 1 and not spares.enabled:  # torch's own has a faster backward pass
+        return lambda band: norm(band.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    sums = []
+    for band in bands:
+        squares = torch.mul(band, band, out=spares.take(*band.shape))
+        sums.append(torch.stack([x.sum((1, 2), dtype=torch.float32) for x in (band, squares)]))
+        spares.give(squares)
+    pixels = sum(band.shape[1] * band.shape[2] for band in bands)
+    moments = torch.stack(sums).sum(0).unflatten(-1, (norm.num_groups, -1)).mean(-1) / pixels
+    mean, mean_square = moments.repeat_interleave(norm.num_channels // norm.num_groups, -1)[:, :, None, None]
+    scale = norm.weight * ((mean_square - mean.square()).clamp(min=0) + norm.eps).rsqrt()
+    shift = norm.bias - mean * scale
+    return lambda band: torch.addcmul(shift, band, scale, out=spares.take(*band.shape)).to(band.dtype)
+
+
+def with_margins(bands: Bands, index: int) -> Tensor:
+    """A band with one more pixel on every side: its neighbours' rows, or zeros past the image's edge."""
+    batch, rows, width, channels = bands[index].shape
+    padded = bands[index].new_zeros(batch, rows + 2, width + 2, channels)
+    padded[:, 1:-1, 1:-1] = bands[index]
+    if index > 0:
+        padded[:, 0, 1:-1] = bands[index - 1][:, -1]
+    if index + 1 < len(bands):
+        padded[:, -1, 1:-1] = bands[index + 1][:, 0]
+    return padded
