@@ -19,3 +19,7 @@ class StorageError(DeoRayError):
 
 class TrainingError(DeoRayError):
     """A run had to stop."""
+
+
+class ForbiddenError(InputError):
+    """A server was asked for something outside the places that it may use."""

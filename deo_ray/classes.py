@@ -1,0 +1,45 @@
+"""Class names as people type them."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from deo_ray.errors import InputError, LimitError
+
+UNLABELLED = 255
+MAX_LABEL_CLASSES = 255
+
+
+def tidy(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").replace("\u200b", "").split())
+
+
+def fold(name: str) -> str:
+    """The form in which two spellings of one name are equal."""
+    return tidy(name).casefold()
+
+
+def split_list(text: str) -> list[str]:
+    """Entries between commas, semicolons or line ends. A trailing separator or a blank line is not an entry."""
+    lines = [line.strip().rstrip(",;，") for line in tidy_lines(text)]
+    return [tidy(entry).strip("\"“”") for line in lines for entry in re.split("[,;，、]", line)]
+
+
+def tidy_lines(text: str) -> list[str]:
+    return [line for line in text.splitlines() if tidy(line)]
+
+
+def check_names(names: Sequence[str], limit: int = MAX_LABEL_CLASSES) -> list[str]:
+    names = [tidy(name) for name in names]
+    if not names:
+        raise InputError("no classes were given. Name them like this: road,low vegetation,car")
+    if len(names) > limit:
+        raise LimitError(f"{len(names)} classes were given, and the limit is {limit}")
+    seen = set()
+    for position, name in enumerate(names, 1):
+        if not name:
+            raise InputError(f"class {position} is blank. Is there a doubled comma?")
+        if fold(name) in seen:
+            raise InputError(f"the class {name!r} is given twice")
+        seen.add(fold(name))
+    return names

@@ -1,0 +1,3 @@
+defaults: [paper, _self_]
+task: change
+metric: change_f1

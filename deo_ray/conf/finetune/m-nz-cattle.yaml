@@ -1,0 +1,3 @@
+defaults: [paper, _self_]
+task: segment
+metric: macro_iou

@@ -1,0 +1,52 @@
+"""The files of a data set, found by the ends of their paths."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from deo_ray import storage
+from deo_ray.classes import tidy
+from deo_ray.data.source import Item
+from deo_ray.errors import InputError
+
+
+def read_table(url: str) -> list[list[str]]:
+    """The rows of a table or a list, with commas, semicolons or tabs between cells."""
+    text = storage.read_text(url)
+    first = text.lstrip().partition("\n")[0]
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=max(",;\t", key=first.count), skipinitialspace=True)
+    return [cells for row in rows if any(cells := [tidy(cell) for cell in row])]
+
+
+class Listing:
+    def __init__(self, roots: list[str]) -> None:
+        self.name = ", ".join(roots)
+        self.files = {}
+        for root in roots:
+            storage.check_bucket(root)
+            if not storage.exists(root):
+                raise InputError(f"{root} does not exist")
+            self.files |= {url: entry for url, entry in storage.list_files(root).items() if "/._" not in url}
+
+    def matches(self, pattern: str) -> Iterator[re.Match[str]]:
+        """Files whose paths end in the pattern, which starts at a folder or file name. `.string` is the URL."""
+        compiled = re.compile(f"/(?:{pattern})$", re.IGNORECASE)
+        return filter(None, map(compiled.search, self.files))
+
+    def by_group(self, pattern: str) -> dict[str, str]:
+        """URLs by the text of the pattern's first group, in lower case."""
+        return {match[1].lower(): match.string for match in self.matches(pattern)}
+
+    def one(self, pattern: str) -> str:
+        found = next(self.matches(pattern), None)
+        if found is None:
+            raise InputError(f"{self.name} lacks {pattern.replace(chr(92), '')}")
+        return found.string
+
+    def stamped(self, item: Item) -> Item:
+        """The item with the size and version of its files."""
+        urls = [url for url in (item.image, item.labels, item.after, item.sharp) if url]
+        entries = [e for url in urls for e in ([self.files[url]] if url in self.files else storage.list_files(url).values())]
+        return replace(item, size=sum(entry["size"] for entry in entries), version=str(entries))

@@ -1,0 +1,173 @@
+"""A user's own scenes and labels, as a source of shards."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from deo_ray import storage
+from deo_ray.classes import check_names, fold
+from deo_ray.data.datasets.listing import read_table
+from deo_ray.data.source import Item, Source
+from deo_ray.errors import DeoRayError, InputError
+from deo_ray.imagery.catalogue import find_all_scenes, is_raster, stem
+from deo_ray.imagery.masks import Mask, MaskCoding, decide_coding
+from deo_ray.imagery.polygons import VECTOR_SUFFIXES, PolygonCoding, Polygons
+
+_LABEL_ENDING = re.compile(r"[_.-](masks?|labels?|gt)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    labels: str | None = None  # a mask, a vector file, a folder of either, or a CSV of image classes
+    classes: tuple[str, ...] | None = None
+    field: str | None = None
+    outside: str | None = None  # "background" or "unlabelled"
+    after: str | None = None
+    class_folders: bool = False
+
+
+def _partners(items: Sequence[Item], candidates: Iterable[tuple[str, str]], kind: str, place: str) -> list[str]:
+    """For each item, the candidate (key, URL) named like it. Where none is, a URL that says so when it is opened."""
+    by_path, by_name = defaultdict(list), defaultdict(list)
+    for key, url in candidates:
+        key = fold(_LABEL_ENDING.sub("", key))
+        by_path[key].append(url)
+        by_name[storage.name(key)].append(url)
+    found = []
+    for item in items:
+        urls = by_path.get(fold(item.key)) or by_name.get(fold(storage.name(stem(item.image)))) or [""]
+        if len(urls) > 1:
+            raise InputError(f"{item.image} has more than one {kind}: {urls[0]} and {urls[1]}")
+        found.append(urls[0])
+    if not any(found):
+        raise InputError(f"no {kind} in {place} is named like an image, such as {storage.name(items[0].image)}")
+    return [url or f"{place}/{storage.name(item.image)}" for item, url in zip(items, found, strict=True)]
+
+
+def _mask_coding(urls: Sequence[str], typed: Sequence[str] | None) -> MaskCoding:
+    def survey(url: str) -> tuple[set[int], int | None] | DeoRayError:
+        try:
+            with closing(Mask(url)) as mask:
+                return mask.survey()
+        except DeoRayError as error:
+            return error  # it is reported with the other bad files, when it is read
+
+    with ThreadPoolExecutor(8) as threads:
+        surveys = list(threads.map(survey, urls))
+    readable = [entry for entry in surveys if isinstance(entry, tuple)]
+    if not readable:
+        raise InputError(str(surveys[0]))
+    found = set().union(*(values for values, _ in readable))
+    coding = decide_coding(found, {nodata for _, nodata in readable if nodata is not None}, typed)
+    check_names(coding.classes)
+    return coding
+
+
+def _polygon_coding(urls: Sequence[str], options: LabelOptions, per_image: bool) -> PolygonCoding:
+    files = (Polygons(url) for url in urls if storage.exists(url))
+    field, values = options.field, {}
+    for file in files:
+        field = field or file.class_field(None)
+        values |= {fold(value): value for value in reversed(file.values(field)) if fold(value) not in values}
+    found = sorted(values.values(), key=lambda value: (not value.isdigit(), len(value) * value.isdigit(), fold(value)))
+    typed = [entry.split("=", 1) for entry in options.classes or ()]
+    names = [entry[-1].strip() for entry in typed] or found or ["foreground"]
+    spellings = [entry[0].strip() for entry in typed] or names
+    named_background = "background" in map(fold, names)
+    background = options.outside == "background" or (options.outside is None and (len(names) == 1 or named_background))
+    if background:
+        others = [(name, spelling) for name, spelling in zip(names, spellings, strict=True) if fold(name) != "background"]
+        own = next((s for n, s in zip(names, spellings, strict=True) if fold(n) == "background"), "background")
+        names, spellings = ["background", *(name for name, _ in others)], [own, *(spelling for _, spelling in others)]
+    if not field and len(names) > 2:
+        raise InputError(f"say which field of {urls[0]} holds the class, with --label-field")
+    if len(names) < 2:
+        raise InputError(f"{urls[0]} has one class and the rest is unlabelled: training needs two classes")
+    return PolygonCoding(tuple(check_names(names)), field, background, per_image, tuple(spellings))
+
+
+def _classified(items: Sequence[Item], labels: Sequence[Sequence[str]], typed: Sequence[str] | None) -> Source:
+    spelled = {fold(name): name for names in reversed(labels) for name in names}
+    classes = check_names(typed or [spelled[key] for key in sorted(spelled)])
+    index_of = {fold(name): index for index, name in enumerate(classes)}
+    multilabel = any(len(set(map(fold, names))) != 1 for names in labels)
+    labelled = []
+    for item, names in zip(items, labels, strict=True):
+        if strays := [name for name in names if fold(name) not in index_of]:
+            raise InputError(f"{item.image} has the class {strays[0]!r}, outside the classes ({', '.join(classes)})")
+        indices = tuple(sorted({index_of[fold(name)] for name in names}))
+        labelled.append(replace(item, label=indices if multilabel else indices[0]))
+    if len(classes) < 2:
+        raise InputError(f"there is only the class {classes[0]!r}: training needs two")
+    return Source(labelled, "classify", tuple(classes), multilabel=multilabel, split_by_area=True)
+
+
+def _table_labels(items: Sequence[Item], url: str) -> list[list[str]]:
+    """Rows of an image's name and its classes. Rows above the first image are titles."""
+    rows = [(fold(stem(row[0].replace("\\", "/"))), row[1:]) for row in read_table(url)]
+    names = {fold(name) for item in items for name in (item.key, storage.name(item.key))}
+    start = next((n for n, (key, _) in enumerate(rows) if key in names or storage.name(key) in names), len(rows))
+    columns = slice(None)
+    if start:
+        header = [fold(cell) for cell in rows[start - 1][1]]
+        named = [n for n, cell in enumerate(header) if re.fullmatch(r"(class|label|categor|tag)\w*( ?\d+)?", cell)]
+        if len(list(filter(None, header))) > 1 and not named:
+            raise InputError(f"{url} has several columns. Title the one with the classes 'class', and the first 'image'")
+        columns = slice(named[0], named[-1] + 1) if named else columns
+    classes = defaultdict(list)
+    for key, cells in rows[start:]:
+        own = [name.strip() for cell in cells[columns] for name in re.split("[|;,]", cell) if name.strip()]
+        classes[key if key in names else storage.name(key)] += own
+    labels = [classes.get(fold(item.key)) or classes.get(fold(storage.name(item.key))) for item in items]
+    if missing := [item.image for item, own in zip(items, labels, strict=True) if not own]:
+        raise InputError(f"{url} gives no class for {len(missing)} images, such as {missing[0]}")
+    return [own or [] for own in labels]
+
+
+def _label_files(items: Sequence[Item], location: str, options: LabelOptions) -> Source:
+    files = storage.list_files(location)
+    if not files:
+        raise InputError(f"the labels {location} do not exist")
+    per_image = location not in files
+    urls = [location] * len(items)
+    if per_image:
+        usable = [url for url in files if is_raster(url)] or [url for url in files if url.lower().endswith(VECTOR_SUFFIXES)]
+        urls = _partners(items, ((stem(url.removeprefix(location + "/")), url) for url in usable), "label file", location)
+    distinct = list(dict.fromkeys(urls))
+    is_vector = any(url.lower().endswith(VECTOR_SUFFIXES) for url in distinct)
+    coding = _polygon_coding(distinct, options, per_image) if is_vector else _mask_coding(distinct, options.classes)
+    attributes = str(storage.list_files(location[:-4] + ".dbf")) if location.lower().endswith(".shp") else ""
+    items = [replace(i, labels=url, version=f"{i.version} {files.get(url)}{attributes}") for i, url in zip(items, urls, strict=True)]
+    task = "change" if options.after else "segment"
+    return Source(items, task, coding.classes, coding, split_by_area=True, labels_cover_image=per_image)  # type: ignore[arg-type]
+
+
+def own_source(locations: Sequence[storage.Location], options: LabelOptions | None = None) -> Source:
+    options = options or LabelOptions()
+    if options.outside not in (None, "background", "unlabelled"):
+        raise InputError(f"--outside is background or unlabelled, not {options.outside!r}")
+    labels, after = (storage.absolute(url) if url else None for url in (options.labels, options.after))
+    # Labels and later images may lie inside the folder of scenes.
+    elsewhere = tuple(f"{url}/" for url in (labels, after) if url)
+    scenes = [scene for scene in find_all_scenes(locations) if not f"{scene.url}/".startswith(elsewhere)]
+    if not scenes:
+        raise InputError("the sources hold nothing but the labels. Keep the images and their masks in separate folders")
+    items = [Item(scene.key, scene.url, size=scene.size, version=scene.version) for scene in scenes]
+    if after:
+        if not labels or labels.lower().endswith(".csv"):
+            raise InputError("--after needs --labels: masks or polygons of what changed")
+        later = {scene.url: scene for scene in find_all_scenes([after])}
+        urls = list(later) if len(later) == len(items) == 1 else _partners(items, ((s.key, s.url) for s in later.values()), "later image", after)
+        items = [replace(i, after=url, version=f"{i.version} {later.get(url)}") for i, url in zip(items, urls, strict=True)]
+    if options.class_folders:
+        return _classified(items, [[storage.name(storage.parent(item.image))] for item in items], options.classes)
+    if labels and labels.lower().endswith((".csv", ".tsv", ".txt")):
+        return _classified(items, _table_labels(items, labels), options.classes)
+    if labels:
+        return _label_files(items, labels, options)
+    if options.classes or options.field:
+        raise InputError("--classes and --label-field need --labels")
+    return Source(items)

@@ -1,0 +1,108 @@
+"""Ray Train starts the workers, restarts them after a loss, and resizes the group. The loop does the rest."""
+
+import math
+import os
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import ray.train
+from ray.train.torch import TorchTrainer
+
+from deo_ray import errors, storage
+from deo_ray.console import say
+from deo_ray.distributed import cluster
+from deo_ray.errors import DeoRayError, InputError, TrainingError
+from deo_ray.training import checkpoints
+from deo_ray.training.config import TrainConfig
+from deo_ray.training.job import Job
+
+FAILURE = "failure.json"
+
+
+def _worker(launch: dict[str, Any]) -> None:
+    job: Job = launch["job"]
+    os.environ["DS_ACCELERATOR"] = "cuda" if job.train.use_gpu else "cpu"
+    import torch
+
+    from deo_ray.training.loop import train
+
+    torch.set_num_threads(max(1, int(job.train.cpus_per_worker or 1)))
+    if job.train.use_gpu:
+        os.environ["LOCAL_RANK"] = str(ray.train.torch.get_device().index)
+    # Ray restarts the group after any exception. One that a restart cannot cure is left as a note, which ends the next try.
+    if _failure(job, launch["id"]):
+        return
+    try:
+        train(job, ray.train.report)
+    except DeoRayError as error:
+        storage.write_json(f"{job.folder}/{FAILURE}", {"launch": launch["id"], "kind": type(error).__name__, "message": str(error)})
+        if ray.train.get_context().get_world_size() > 1 and not isinstance(error, TrainingError):
+            raise  # the other ranks know nothing of it, and would wait for this one
+
+
+def _failure(job: Job, launch: str) -> DeoRayError | None:
+    note = storage.read_json(f"{job.folder}/{FAILURE}") if storage.exists(f"{job.folder}/{FAILURE}") else {}
+    return getattr(errors, note["kind"])(note["message"]) if note.get("launch") == launch else None
+
+
+def fit_to_cluster(train: TrainConfig) -> None:
+    """Fill in the workers and their resources from what the cluster has, and refuse what it can never give."""
+    gpus, cpus, grows = cluster.node_resources("GPU"), cluster.node_resources("CPU") or [4.0], cluster.can_grow()
+    train.use_gpu = bool(gpus) if train.use_gpu is None else train.use_gpu
+    train.workers = train.workers or (max(1, int(sum(gpus))) if train.use_gpu else 1)
+    train.check_workers(train.workers)
+    needed = train.min_workers or train.workers
+    if train.use_gpu and needed > sum(gpus) and not grows:
+        raise InputError(f"{needed} workers need a GPU each, and the cluster has {sum(gpus):g}. Lower train.workers")
+    if train.cpus_per_worker is None:
+        share = 1.0 if train.use_gpu else min(cpus) / math.ceil(train.workers / len(cpus))
+        train.cpus_per_worker = math.floor(share) if share >= 1 else math.floor(share * 100) / 100
+    if sum(node // train.cpus_per_worker for node in cpus) < needed and not grows:
+        raise InputError(f"{needed} workers of {train.cpus_per_worker:g} CPUs do not fit a cluster whose nodes have {cpus}")
+
+
+def is_finished(job: Job) -> bool:
+    checkpoint = checkpoints.check_resumable(job.folder, job.identity(job.open_shards()))
+    return bool(checkpoint and checkpoint.step == job.steps)
+
+
+def fit(job: Job, callbacks: Sequence[Any] = ()) -> None:
+    """Run a prepared job on the connected cluster."""
+    train, launch = job.train, uuid.uuid4().hex[:12]
+    scaling = ray.train.ScalingConfig(
+        num_workers=(train.min_workers, train.workers) if train.min_workers else train.workers,
+        use_gpu=train.use_gpu,
+        resources_per_worker={"CPU": train.cpus_per_worker} | ({"GPU": 1} if train.use_gpu else {}),
+    )
+    run = ray.train.RunConfig(
+        name=f"{job.run.name}-{launch}",
+        failure_config=ray.train.FailureConfig(max_failures=train.max_restarts),
+        callbacks=list(callbacks),
+        **cluster.ray_storage(f"{job.folder}/ray"),
+    )
+    storage.remove(f"{job.folder}/{FAILURE}")
+    trainer = TorchTrainer(_worker, train_loop_config={"job": job, "id": launch}, scaling_config=scaling, run_config=run)
+    try:
+        trainer.fit()
+    except ray.train.TrainingFailedError as error:
+        cause = str(error).strip().splitlines()[-1]
+        gave_up = TrainingError(f"the workers failed {train.max_restarts + 1} times, last with: {cause}. The same command resumes the run")
+        raise _failure(job, launch) or gave_up from error
+    if failure := _failure(job, launch):
+        raise failure
+
+
+def run_job(job: Job) -> str:
+    """Check a job, train or resume it, and give the location of its bundle."""
+    job.run.storage = cluster.lasting(job.run.storage)
+    job.prepare()
+    if is_finished(job):
+        say(f"{job.folder} has already taken its {job.steps} steps")
+    else:
+        storage.write_bytes(f"{job.folder}/ray/.writable", b"")
+        with cluster.connected():
+            fit_to_cluster(job.train)
+            say(f"{job.name}: {job.steps} steps of {job.train.batch_size} images on {job.train.workers} {'GPU' if job.train.use_gpu else 'CPU'} worker(s), in {job.folder}")
+            fit(job)
+    return f"{job.folder}/model"

@@ -1,0 +1,105 @@
+"""A bundle is the whole model: a folder with model.json and safetensors. It loads strictly, offline, with no pickle."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from deo_ray import storage
+from deo_ray.errors import InputError
+from deo_ray.models.backbone import BackboneConfig
+from deo_ray.models.card import FORMAT_VERSION, ModelCard
+from deo_ray.models.heads import HeadConfig, TaskModel, build_backbone
+from deo_ray.models.weights import load_strictly, sha256
+
+CARD = "model.json"
+
+
+@dataclass
+class Bundle:
+    model: Any
+    card: ModelCard
+
+
+def _weights_url(url: str, card: ModelCard) -> str:
+    # Named by content, so a card never points at weights that a later, unfinished save has replaced.
+    return f"{url}/weights-{card.weights_sha256[:12]}.safetensors"
+
+
+def build_model(card: ModelCard) -> nn.Module:
+    if card.kind == "cafe":
+        from deo_ray.models.cafe.config import CafeConfig
+        from deo_ray.models.cafe.model import CafeDino
+
+        with torch.device("meta"):
+            return CafeDino(CafeConfig(**card.architecture))
+    config = BackboneConfig(**card.architecture["backbone"])
+    # Random weights would take seconds to draw and then be dropped; timm's models keep state outside their weights.
+    with torch.device("cpu" if config.family == "timm" else "meta"):
+        backbone = build_backbone(config)
+        return backbone if card.kind == "backbone" else TaskModel(backbone, HeadConfig(**card.architecture["head"]))
+
+
+def save_bundle(location: storage.Location, model: nn.Module, card: ModelCard) -> ModelCard:
+    url = storage.absolute(location)
+    previous = _weights_url(url, read_card(url)) if storage.exists(f"{url}/{CARD}") else None
+    with storage.scratch_folder(f"{url}/{CARD}") as folder:
+        path = folder / "weights.safetensors"
+        save_file({key: value.detach().cpu().contiguous() for key, value in model.state_dict().items()}, path)
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask and leaves it private
+        card = replace(card, weights_sha256=sha256(path))
+        storage.publish(path, _weights_url(url, card))
+    storage.write_json(f"{url}/{CARD}", asdict(card))
+    if previous and previous != _weights_url(url, card):
+        storage.remove(previous)
+    return card
+
+
+def read_card(location: storage.Location) -> ModelCard:
+    url = storage.absolute(location)
+    storage.check_bucket(url)
+    if not storage.exists(f"{url}/{CARD}"):
+        cure = f"Did you mean {url}/model?" if storage.exists(f"{url}/model/{CARD}") else "Make one with `deo-ray import` or a training run"
+        raise InputError(f"{url} is not a model bundle: it has no {CARD}. {cure}")
+    content = storage.read_json(f"{url}/{CARD}")
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if version != FORMAT_VERSION:
+        raise InputError(f"{url} has bundle format {version}, and this deo-ray reads {FORMAT_VERSION}. Upgrade deo-ray")
+    try:
+        return TypeAdapter(ModelCard).validate_json(json.dumps(content))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{url}/{CARD} is damaged at {problem['loc']}: {problem['msg']}") from None
+
+
+def open_bundle(location: storage.Location, device: torch.device | str = "cpu") -> Bundle:
+    card = read_card(location)
+    weights = _weights_url(storage.absolute(location), card)
+    try:
+        model = build_model(card)
+    except (TypeError, KeyError) as error:
+        raise InputError(f"the architecture in {location}/{CARD} is damaged: {error}") from None
+    with storage.reading(weights) as path:
+        if sha256(path) != card.weights_sha256:
+            raise InputError(f"{weights} does not match the checksum in {CARD}: it is damaged or was replaced")
+        state = load_file(path)
+    if card.kind == "cafe":
+        model.load_state_dict(state, assign=True)  # its tokeniser is a buffer whose size only the file knows
+    else:
+        load_strictly(model, state, weights)
+    return Bundle(model.to(device).eval(), card)
+
+
+def load(url: storage.Location) -> nn.Module:
+    """The model in a bundle, in eval mode. It takes normalised input; `model.card` says how to normalise."""
+    bundle = open_bundle(url)
+    bundle.model.card = bundle.card
+    return bundle.model
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -1,0 +1,211 @@
+"""Paths and s3:// URLs behind one set of functions. Writes are whole or absent; transient failures are retried."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+import fsspec
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
+
+from deo_ray.errors import DeoRayError, InputError, StorageError
+
+T = TypeVar("T")
+Location = str | os.PathLike[str]
+
+
+def is_remote(url: str) -> bool:
+    return url.startswith("s3://")
+
+
+def absolute(location: Location) -> str:
+    """The form that means the same in any process: an absolute path, or an s3:// URL with no trailing slash."""
+    url = os.fspath(location).removeprefix("file://")
+    if url[:5].lower() == "s3://":
+        return "s3://" + url[5:].rstrip("/")
+    if "://" in url or not url:
+        raise InputError(f"{url!r} is neither a local path nor an s3:// URL")
+    return os.path.abspath(Path(url).expanduser())  # noqa: PTH100 - resolve() would rename what a link points to
+
+
+def name(url: str) -> str:
+    return url.rsplit("/", 1)[-1]
+
+
+def parent(url: str) -> str:
+    return url.rsplit("/", 1)[0] or "/"
+
+
+def filesystem(url: str) -> fsspec.AbstractFileSystem:
+    if not is_remote(url):
+        return fsspec.filesystem("file")
+    # Other processes write while this one reads, so a listing is never reused. Retries are ours alone.
+    s3 = fsspec.filesystem(
+        "s3",
+        use_listings_cache=False,
+        endpoint_url=os.environ.get("AWS_ENDPOINT_URL"),
+        config_kwargs={"retries": {"total_max_attempts": 1}, "max_pool_connections": 64},
+    )
+    s3.retries = 1
+    return s3
+
+
+def retry_seconds() -> float:
+    return float(os.environ.get("DEO_RAY_RETRY_SECONDS", "60"))
+
+
+def _is_transient(error: BaseException) -> bool:
+    permanent = (FileNotFoundError, PermissionError, DeoRayError, KeyboardInterrupt, SystemExit)
+    return not isinstance(error, permanent) and type(error).__name__ not in ("NoCredentialsError", "ParamValidationError")
+
+
+def retried(url: str, action: Callable[[], T], patience: float | None = None) -> T:
+    """The result of an action on url, or an error that names url."""
+    patience = retry_seconds() if patience is None else patience
+    attempts = Retrying(
+        retry=retry_if_exception(_is_transient),
+        wait=wait_random_exponential(0.1, max=5),
+        stop=stop_after_delay(patience),
+        reraise=True,
+    )
+    try:
+        return attempts(action) if is_remote(url) else action()
+    except DeoRayError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"{url} does not exist") from error
+    except Exception as error:
+        raise StorageError(f"cannot use {url}: {error}") from error
+
+
+def check_bucket(url: str) -> None:
+    """Refuse at once a URL whose bucket is missing or out of reach."""
+    if is_remote(url):
+        bucket = url.split("/")[2]
+        try:
+            listing = {"Bucket": bucket, "Prefix": url[len(f"s3://{bucket}/") :], "MaxKeys": 1}
+            retried(url, lambda: filesystem(url).call_s3("list_objects_v2", **listing), min(5, retry_seconds()))
+        except InputError:
+            raise InputError(f"the bucket {bucket!r} of {url} does not exist. Create it, or check the name") from None
+        except StorageError as error:
+            raise InputError(f"{error}. Check the AWS credentials and AWS_ENDPOINT_URL") from None
+
+
+def info(url: str) -> dict[str, Any] | None:
+    try:
+        return retried(url, lambda: filesystem(url).info(url))
+    except InputError:
+        return None
+
+
+def exists(url: str) -> bool:
+    return info(url) is not None
+
+
+def is_folder(url: str) -> bool:
+    return (info(url) or {}).get("type") == "directory"
+
+
+def list_files(url: str) -> dict[str, dict[str, Any]]:
+    """Every file at or under url, sorted, with its "size" and a "version" that changes when it does."""
+    if is_remote(url):
+        found = retried(url, lambda: filesystem(url).find(url, detail=True))
+        files = {f"s3://{key}": {"size": e["size"], "version": e.get("ETag")} for key, e in found.items()}
+        return {key: entry for key, entry in sorted(files.items()) if not key.endswith("/")}
+    # People assemble data sets from links, which fsspec's walk would pass over.
+    paths = [f"{folder}/{file}" for folder, _, names in os.walk(url, followlinks=True) for file in names]
+    stats = {path: retried(path, Path(path).stat) for path in sorted([url] if Path(url).is_file() else paths)}
+    return {path: {"size": stat.st_size, "version": stat.st_mtime_ns} for path, stat in stats.items()}
+
+
+def read_bytes(url: str, start: int | None = None, end: int | None = None) -> bytes:
+    return retried(url, lambda: filesystem(url).cat_file(url, start=start, end=end))
+
+
+def read_text(url: str) -> str:
+    try:
+        return read_bytes(url).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{url} is not UTF-8 text. Save it as UTF-8") from None
+
+
+def read_json(url: str) -> Any:
+    try:
+        return json.loads(read_bytes(url))
+    except ValueError as error:
+        raise InputError(f"{url} is not valid JSON: {error}") from None
+
+
+def write_bytes(url: str, content: bytes) -> None:
+    if is_remote(url):
+        retried(url, lambda: filesystem(url).pipe_file(url, content))
+    else:
+        with writing(url) as path:
+            path.write_bytes(content)
+
+
+def write_json(url: str, content: Any, indent: int | None = 1) -> None:
+    write_bytes(url, json.dumps(content, indent=indent, ensure_ascii=False).encode() + b"\n")
+
+
+def remove(url: str) -> None:
+    if exists(url):
+        retried(url, lambda: filesystem(url).rm(url, recursive=is_folder(url)))
+
+
+@contextmanager
+def scratch_folder(url: str) -> Iterator[Path]:
+    """A temporary folder from which a file reaches url by a rename or an upload."""
+    if is_remote(url):
+        with TemporaryDirectory(prefix="deo-ray-") as name_:
+            yield Path(name_)
+        return
+    folder = Path(url).parent / f".partial-{uuid.uuid4().hex}"
+    try:
+        folder.mkdir(parents=True)
+        yield folder
+    except OSError as error:
+        raise StorageError(f"cannot write {url}: {error}") from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def publish(path: Path, url: str) -> None:
+    """Give a finished file from scratch_folder its final name."""
+    retried(url, lambda: filesystem(url).put_file(str(path), url) if is_remote(url) else path.replace(url))
+
+
+@contextmanager
+def writing(url: str) -> Iterator[Path]:
+    """A local path to write, which becomes url only if the block succeeds."""
+    with scratch_folder(url) as folder:
+        yield folder / name(url)
+        publish(folder / name(url), url)
+
+
+@contextmanager
+def reading(url: str) -> Iterator[Path]:
+    """A local path with the content of url."""
+    if not is_remote(url):
+        if not Path(url).exists():
+            raise InputError(f"{url} does not exist")
+        yield Path(url)
+        return
+    with scratch_folder(url) as folder:
+        retried(url, lambda: filesystem(url).get_file(url, str(folder / name(url))))
+        yield folder / name(url)
+
+
+def endpoint(url: str) -> str:
+    """The address of the S3 service, from wherever the AWS settings give it."""
+    return retried(url, lambda: filesystem(url).s3.meta.endpoint_url)
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
