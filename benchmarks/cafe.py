@@ -5,6 +5,7 @@ python -m benchmarks.cafe [--device cuda] [--classes 5 41] [--windows 4] [--repe
 
 import argparse
 import json
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -57,6 +58,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler otherwise logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=False) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

@@ -211,6 +211,7 @@ class TestStorage:
         model = start_training(replace(TINY, text_depth=6), None).eval()
         road, street, forest = model.text._ensemble(["road", "street", "forest"])
         assert F.cosine_similarity(road, street, 0) > F.cosine_similarity(road, forest, 0) + 0.1
+        assert torch.pdist(model.encode_classes(["ป่า", "น้ำ", "лес", "森林"])).min() > 1e-3  # it has no Thai tokens
 
         config = CafeConfig(**json.loads(json.dumps(dataclasses.asdict(model.config))))
         state = safetensors.torch.load(safetensors.torch.save(model.state_dict()))

@@ -78,7 +78,7 @@ class FeatureBasis(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         batch, height, width, channels = features.shape
-        kernels = self.basis.flatten(1).T
+        kernels = self.basis.flatten(1).T * math.log2(math.e)  # for a softmax in base 2, which is twice as fast
         margin = KERNEL // 2
         padded = F.pad(F.normalize(features, dim=-1), (0, 0, margin, margin, margin, margin)).contiguous()
         neighbours = padded.unfold(1, KERNEL, 1).unfold(2, KERNEL, 1).movedim(3, -1)  # a view: (B, h, w, 5, 5, C)
@@ -87,9 +87,11 @@ class FeatureBasis(nn.Module):
 
         def describe(rows: slice, columns: slice) -> Tensor:
             near = neighbours[:, rows, columns].flatten(3, 4) / taps[rows, columns, None, None]
-            responses = near.mT @ kernels
             # Reinterpreted, not transposed: the published weights were trained so.
-            return responses.reshape(*responses.shape[:3], -1, channels).softmax(-2).mean(-1)
+            responses = (near.mT @ kernels).reshape(*near.shape[:3], -1, channels)
+            powers = (responses - responses.detach().amax(-2, keepdim=True)).exp2_()
+            # One product divides by the softmax's sums and averages over the channels.
+            return (powers @ (channels * powers.sum(-2)).reciprocal()[..., None])[..., 0]
 
         def describe_rows(rows: slice) -> Tensor:
             return in_chunks(lambda columns: describe(rows, columns), width, values_each, features, dim=2)

@@ -89,7 +89,13 @@ class MiniLmTower(Tower):
             tokeniser.no_padding()
             tokeniser.no_truncation()
             self._tokeniser = tokeniser
-        return self._tokeniser.encode(prompt).ids
+        encoding, ids = self._tokeniser.encode(prompt), []
+        for token, id_, (start, stop) in zip(encoding.tokens, encoding.ids, encoding.offsets, strict=True):
+            if token == "[UNK]":  # spelt out in hexadecimal, or all names in a script that it lacks would be one class
+                ids += self._tokeniser.encode(prompt[start:stop].encode().hex(" ", -3), add_special_tokens=False).ids
+            else:
+                ids.append(id_)
+        return ids
 
     def forward(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         mask = self._padded([[1] * len(prompt) for prompt in prompts])
