@@ -3,11 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from deo_ray.errors import InputError, LimitError
 
 UNLABELLED = 255
 MAX_LABEL_CLASSES = 255
+MAX_PROMPTED_CLASSES = 1024
+MAX_PHRASINGS = 16
 
 
 def tidy(name: str) -> str:
@@ -22,7 +25,7 @@ def fold(name: str) -> str:
 def split_list(text: str) -> list[str]:
     """Entries between commas, semicolons or line ends. A trailing separator or a blank line is not an entry."""
     lines = [line.strip().rstrip(",;，") for line in tidy_lines(text)]
-    return [tidy(entry).strip("\"“”") for line in lines for entry in re.split("[,;，、]", line)]
+    return [tidy(entry).strip('"“”') for line in lines for entry in re.split("[,;，、]", line)]
 
 
 def tidy_lines(text: str) -> list[str]:
@@ -43,3 +46,30 @@ def check_names(names: Sequence[str], limit: int = MAX_LABEL_CLASSES) -> list[st
             raise InputError(f"the class {name!r} is given twice")
         seen.add(fold(name))
     return names
+
+
+def check_threshold(threshold: float) -> None:
+    if not 0 < threshold < 1:
+        raise InputError(f"the threshold is a probability between 0 and 1, not {threshold}")
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Classes named in words."""
+
+    names: tuple[str, ...]
+    phrasings: tuple[tuple[str, ...], ...]
+
+    @staticmethod
+    def parse(entries: Sequence[str]) -> "Prompts":
+        """Each entry is a class: "road", or "road|street|highway", which is named by its first phrasing."""
+        phrasings = tuple(tuple(tidy(phrase) for phrase in entry.split("|")) for entry in entries)
+        names = check_names([own[0] for own in phrasings], MAX_PROMPTED_CLASSES)
+        for own in phrasings:
+            if "" in own or len(own) > MAX_PHRASINGS:
+                raise InputError(f"the class {own[0]!r} has a blank phrasing, or more than {MAX_PHRASINGS}")
+        return Prompts(tuple(names), phrasings)
+
+    def in_fixed_order(self) -> list[int]:
+        """AnyUp's output depends on the order of the classes, so the model always sees them sorted."""
+        return sorted(range(len(self.names)), key=lambda index: sorted(map(fold, self.phrasings[index])))

@@ -23,3 +23,11 @@ class TrainingError(DeoRayError):
 
 class ForbiddenError(InputError):
     """A server was asked for something outside the places that it may use."""
+
+
+class NotFoundError(InputError):
+    """A server has no model or job of that name."""
+
+
+class BusyError(DeoRayError):
+    """A server's queue is full."""

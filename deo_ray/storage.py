@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 import fsspec
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
 
-from deo_ray.errors import DeoRayError, InputError, StorageError
+from deo_ray.errors import DeoRayError, ForbiddenError, InputError, StorageError
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
+Roots = tuple[str, ...] | None
 
 
 def is_remote(url: str) -> bool:
@@ -62,7 +63,10 @@ def retry_seconds() -> float:
 
 def _is_transient(error: BaseException) -> bool:
     permanent = (FileNotFoundError, PermissionError, DeoRayError, KeyboardInterrupt, SystemExit)
-    return not isinstance(error, permanent) and type(error).__name__ not in ("NoCredentialsError", "ParamValidationError")
+    return not isinstance(error, permanent) and type(error).__name__ not in (
+        "NoCredentialsError",
+        "ParamValidationError",
+    )
 
 
 def retried(url: str, action: Callable[[], T], patience: float | None = None) -> T:
@@ -112,15 +116,24 @@ def is_folder(url: str) -> bool:
     return (info(url) or {}).get("type") == "directory"
 
 
-def list_files(url: str) -> dict[str, dict[str, Any]]:
+def list_files(url: str, roots: Roots = None) -> dict[str, dict[str, Any]]:
     """Every file at or under url, sorted, with its "size" and a "version" that changes when it does."""
     if is_remote(url):
         found = retried(url, lambda: filesystem(url).find(url, detail=True))
         files = {f"s3://{key}": {"size": e["size"], "version": e.get("ETag")} for key, e in found.items()}
         return {key: entry for key, entry in sorted(files.items()) if not key.endswith("/")}
-    # People assemble data sets from links, which fsspec's walk would pass over.
-    paths = [f"{folder}/{file}" for folder, _, names in os.walk(url, followlinks=True) for file in names]
-    stats = {path: retried(path, Path(path).stat) for path in sorted([url] if Path(url).is_file() else paths)}
+    paths = [url] if Path(url).is_file() else []
+    # People assemble data sets from links, which fsspec's walk would pass over. A link back up the tree is not followed.
+    for folder, children, names in os.walk(url, followlinks=True):
+        here = resolved(folder)
+        children[:] = [
+            c for c in children if is_inside(f"{folder}/{c}", roots) and not is_inside(here, (f"{folder}/{c}",))
+        ]
+        paths += [f"{folder}/{file}" for file in names]
+    stats = {}
+    for path in sorted(paths):
+        with suppress(FileNotFoundError):  # another process's temporary file
+            stats[path] = os.stat(path, follow_symlinks=os.access(path, os.F_OK))  # noqa: PTH116 - a dead link is listed, and fails when read
     return {path: {"size": stat.st_size, "version": stat.st_mtime_ns} for path, stat in stats.items()}
 
 
@@ -209,3 +222,22 @@ def endpoint(url: str) -> str:
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def resolved(url: str) -> str:
+    """Where a location leads once links are followed."""
+    return url if "://" in url else os.path.realpath(url)
+
+
+def is_inside(url: str, roots: Roots) -> bool:
+    """Whether a location is under one of the roots, wherever its links lead. None allows everything."""
+    if roots is None:
+        return True
+    if (is_remote(url) and {".", ".."} & set(url.split("/"))) or url.startswith("/vsi") or "\0" in url:
+        return False
+    return any(f"{resolved(url)}/".startswith(resolved(root).rstrip("/") + "/") for root in roots)
+
+
+def check_inside(url: str, roots: Roots) -> None:
+    if not is_inside(url, roots):
+        raise ForbiddenError(f"{url} is outside the folders and buckets that this server was given with --root")

@@ -9,7 +9,9 @@ from pathlib import Path
 
 # Each rank is forked from a server that has paid for the imports once.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["deo_ray.training.loop", "deo_ray.training.pretrain", "deo_ray.training.finetune", "webdataset"])
+CONTEXT.set_forkserver_preload(
+    ["deo_ray.training.loop", "deo_ray.training.pretrain", "deo_ray.training.finetune", "webdataset"]
+)
 
 
 def _rank(function, arguments, rank, ranks, folder, environment):

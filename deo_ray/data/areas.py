@@ -32,7 +32,9 @@ def _areas(points: np.ndarray, members: np.ndarray, count: int) -> list[np.ndarr
 def _anchors(item: Item, grid: Grid, size: int) -> np.ndarray:
     """A point for each chip. An edge chip overlaps its neighbour, so it takes the neighbour's point."""
     windows = chip_windows(grid, size)
-    centres = np.array([(w.col_off // size * size + w.width / 2, w.row_off // size * size + w.height / 2) for w in windows])
+    centres = np.array(
+        [(w.col_off // size * size + w.width / 2, w.row_off // size * size + w.height / 2) for w in windows]
+    )
     if grid.is_on_earth:
         return np.nan_to_num(geocentric(*grid.lonlat(*centres.T)), posinf=0, neginf=0).round(2)
     somewhere = 1e10 * np.random.default_rng(zlib.crc32(item.key.encode())).random(3)
@@ -60,7 +62,9 @@ def _overlapping_other_splits(grids: Sequence[Grid], size: int, splits: np.ndarr
     return np.unique(held[which][(splits[held[which]] != splits[other]) & (splits[other] != "test")])
 
 
-def split_by_area(items: Sequence[Item], grids: Sequence[Grid], size: int, labelled: Sequence[np.ndarray]) -> list[Item]:
+def split_by_area(
+    items: Sequence[Item], grids: Sequence[Grid], size: int, labelled: Sequence[np.ndarray]
+) -> list[Item]:
     """labelled: for each item, which of its chips have labels. Only those are shared out."""
     anchors = [_anchors(item, grid, size) for item, grid in zip(items, grids, strict=True)]
     counted = np.concatenate(labelled)

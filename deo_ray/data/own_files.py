@@ -79,7 +79,9 @@ def _polygon_coding(urls: Sequence[str], options: LabelOptions, per_image: bool)
     named_background = "background" in map(fold, names)
     background = options.outside == "background" or (options.outside is None and (len(names) == 1 or named_background))
     if background:
-        others = [(name, spelling) for name, spelling in zip(names, spellings, strict=True) if fold(name) != "background"]
+        others = [
+            (name, spelling) for name, spelling in zip(names, spellings, strict=True) if fold(name) != "background"
+        ]
         own = next((s for n, s in zip(names, spellings, strict=True) if fold(n) == "background"), "background")
         names, spellings = ["background", *(name for name, _ in others)], [own, *(spelling for _, spelling in others)]
     if not field and len(names) > 2:
@@ -115,7 +117,9 @@ def _table_labels(items: Sequence[Item], url: str) -> list[list[str]]:
         header = [fold(cell) for cell in rows[start - 1][1]]
         named = [n for n, cell in enumerate(header) if re.fullmatch(r"(class|label|categor|tag)\w*( ?\d+)?", cell)]
         if len(list(filter(None, header))) > 1 and not named:
-            raise InputError(f"{url} has several columns. Title the one with the classes 'class', and the first 'image'")
+            raise InputError(
+                f"{url} has several columns. Title the one with the classes 'class', and the first 'image'"
+            )
         columns = slice(named[0], named[-1] + 1) if named else columns
     classes = defaultdict(list)
     for key, cells in rows[start:]:
@@ -134,13 +138,20 @@ def _label_files(items: Sequence[Item], location: str, options: LabelOptions) ->
     per_image = location not in files
     urls = [location] * len(items)
     if per_image:
-        usable = [url for url in files if is_raster(url)] or [url for url in files if url.lower().endswith(VECTOR_SUFFIXES)]
-        urls = _partners(items, ((stem(url.removeprefix(location + "/")), url) for url in usable), "label file", location)
+        usable = [url for url in files if is_raster(url)] or [
+            url for url in files if url.lower().endswith(VECTOR_SUFFIXES)
+        ]
+        urls = _partners(
+            items, ((stem(url.removeprefix(location + "/")), url) for url in usable), "label file", location
+        )
     distinct = list(dict.fromkeys(urls))
     is_vector = any(url.lower().endswith(VECTOR_SUFFIXES) for url in distinct)
     coding = _polygon_coding(distinct, options, per_image) if is_vector else _mask_coding(distinct, options.classes)
     attributes = str(storage.list_files(location[:-4] + ".dbf")) if location.lower().endswith(".shp") else ""
-    items = [replace(i, labels=url, version=f"{i.version} {files.get(url)}{attributes}") for i, url in zip(items, urls, strict=True)]
+    items = [
+        replace(i, labels=url, version=f"{i.version} {files.get(url)}{attributes}")
+        for i, url in zip(items, urls, strict=True)
+    ]
     task = "change" if options.after else "segment"
     return Source(items, task, coding.classes, coding, split_by_area=True, labels_cover_image=per_image)  # type: ignore[arg-type]
 
@@ -160,8 +171,14 @@ def own_source(locations: Sequence[storage.Location], options: LabelOptions | No
         if not labels or labels.lower().endswith(".csv"):
             raise InputError("--after needs --labels: masks or polygons of what changed")
         later = {scene.url: scene for scene in find_all_scenes([after])}
-        urls = list(later) if len(later) == len(items) == 1 else _partners(items, ((s.key, s.url) for s in later.values()), "later image", after)
-        items = [replace(i, after=url, version=f"{i.version} {later.get(url)}") for i, url in zip(items, urls, strict=True)]
+        urls = (
+            list(later)
+            if len(later) == len(items) == 1
+            else _partners(items, ((s.key, s.url) for s in later.values()), "later image", after)
+        )
+        items = [
+            replace(i, after=url, version=f"{i.version} {later.get(url)}") for i, url in zip(items, urls, strict=True)
+        ]
     if options.class_folders:
         return _classified(items, [[storage.name(storage.parent(item.image))] for item in items], options.classes)
     if labels and labels.lower().endswith((".csv", ".tsv", ".txt")):

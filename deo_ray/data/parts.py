@@ -96,7 +96,9 @@ def write_part(
             sha256 = writer.close()
             if writer.records:
                 shard = {"name": f"{split}-{sha256[:12]}.tar", "split": split, "count": len(writer.records)}
-                shards.append(shard | {"bytes": writer.path.stat().st_size, "sha256": sha256, "records": writer.records})
+                shards.append(
+                    shard | {"bytes": writer.path.stat().st_size, "sha256": sha256, "records": writer.records}
+                )
                 storage.publish(writer.path, f"{destination}/{shard['name']}")
     if not done:
         return None, failures

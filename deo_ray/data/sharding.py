@@ -38,7 +38,7 @@ def _survey(source: Source, item: Item) -> tuple[Grid, np.ndarray] | str:
         with open_scene(item.image, source.reading) as scene:
             grid = scene.grid
         windows = chip_windows(grid, source.size)
-        if source.labels_cover_image and len(windows) <= 16 or not item.labels:
+        if (source.labels_cover_image and len(windows) <= 16) or not item.labels:
             return grid, np.ones(len(windows), bool)
         with closing(open_labels(source, item, grid)) as labels:
             return grid, np.array([labels.read(grid, window).min() != UNLABELLED for window in windows])
@@ -50,8 +50,18 @@ def _plan(source: Source, pool: Executor, workers: int, failures: dict[str, str]
     """Large scenes are divided by rows of chips. Small files are opened only once, when they are read."""
     rules = replace(source, items=[])
     few = len(source.items) < 4 * workers
-    large = [i for i in source.items if source.split_by_area or (not source.read_arrays and (few or i.size > LARGE_FILE_BYTES))]
-    surveys = dict(zip((i.key for i in large), pool.map(partial(_survey, rules), large, chunksize=1 + len(large) // (8 * workers)), strict=True))
+    large = [
+        i
+        for i in source.items
+        if source.split_by_area or (not source.read_arrays and (few or i.size > LARGE_FILE_BYTES))
+    ]
+    surveys = dict(
+        zip(
+            (i.key for i in large),
+            pool.map(partial(_survey, rules), large, chunksize=1 + len(large) // (8 * workers)),
+            strict=True,
+        )
+    )
     failures |= {item.image: survey for item in large if isinstance(survey := surveys[item.key], str)}
     opened = {key: survey for key, survey in surveys.items() if not isinstance(survey, str)}
     items = [item for item in source.items if item.image not in failures]
@@ -115,8 +125,13 @@ def _finished_receipts(destination: str, files: dict[str, Any], wanted: set[str]
     """Receipts of earlier runs that are still right. Their pieces leave `wanted`."""
     kept = []
     with ThreadPoolExecutor(16) as threads:
-        for receipt in threads.map(storage.read_json, [url for url in files if url.startswith(f"{destination}/receipts/") and _OURS.search(url)]):
-            whole = all(files.get(f"{destination}/{s['name']}", {}).get("size") == s["bytes"] for s in receipt["shards"])
+        for receipt in threads.map(
+            storage.read_json,
+            [url for url in files if url.startswith(f"{destination}/receipts/") and _OURS.search(url)],
+        ):
+            whole = all(
+                files.get(f"{destination}/{s['name']}", {}).get("size") == s["bytes"] for s in receipt["shards"]
+            )
             if whole and wanted.issuperset(receipt["pieces"]):
                 wanted.difference_update(receipt["pieces"])
                 kept.append(receipt)
@@ -144,11 +159,18 @@ def write_shards(
         if f"{destination}/{MANIFEST}" in existing and not overwrite:
             earlier = storage.read_json(f"{destination}/{MANIFEST}").get("preparation", {}).get("inputs")
             if earlier != inputs:
-                raise InputError(f"{destination} already holds shards of other files or settings. Give --overwrite to replace them")
+                raise InputError(
+                    f"{destination} already holds shards of other files or settings. Give --overwrite to replace them"
+                )
         wanted = {piece.fingerprint for piece in pieces}
         receipts = _finished_receipts(destination, existing, wanted)
-        write: Callable[..., Any] = partial(write_part, replace(source, items=[]), expected=expected, destination=destination)
-        running = {pool.submit(write, part): len(part) for part in _parts([p for p in pieces if p.fingerprint in wanted], workers)}
+        write: Callable[..., Any] = partial(
+            write_part, replace(source, items=[]), expected=expected, destination=destination
+        )
+        running = {
+            pool.submit(write, part): len(part)
+            for part in _parts([p for p in pieces if p.fingerprint in wanted], workers)
+        }
         done = len(pieces) - len(wanted)
         try:
             for future in as_completed(running):
@@ -179,7 +201,11 @@ def _write_manifest(
 ) -> Manifest:
     shards = sorted((shard for receipt in receipts for shard in receipt["shards"]), key=lambda shard: shard["name"])
     if not shards:
-        cause = "no chip has both data and labels. Do the labels lie on the imagery?" if source.coding else "every chip is nodata"
+        cause = (
+            "no chip has both data and labels. Do the labels lie on the imagery?"
+            if source.coding
+            else "every chip is nodata"
+        )
         raise InputError(f"nothing to shard: {cause}")
     # By key, so that the order of samples depends neither on how the work was shared out nor on reruns.
     records = sorted((key, number, *place) for number, shard in enumerate(shards) for key, *place in shard["records"])
@@ -193,7 +219,11 @@ def _write_manifest(
     known = sorted(filter(None, tally.resolutions))
     agree = known and None not in tally.resolutions and known[-1] <= 1.5 * known[0]
     splits = {split: count for split in SPLITS if (count := sum(s["count"] for s in shards if s["split"] == split))}
-    reading = {key: value for key, value in asdict(source.reading).items() if value not in (None, False) or (key == "offset" and value == 0)}
+    reading = {
+        key: value
+        for key, value in asdict(source.reading).items()
+        if value not in (None, False) or (key == "offset" and value == 0)
+    }
     manifest = Manifest(
         bands=expected[0],
         units=expected[1],
@@ -206,12 +236,17 @@ def _write_manifest(
         statistics={"mean": mean.round(3).tolist(), "std": np.sqrt((square - mean**2).clip(min=0)).round(3).tolist()},
         task=source.task,
         classes=source.classes,
-        class_ids=source.coding.class_ids if isinstance(source.coding, MaskCoding) else tuple(range(len(source.classes))),
-        class_counts={s: np.asarray(tally.sums[f"classes/{s}"])[: len(source.classes)].tolist() for s in splits if source.task},
+        class_ids=source.coding.class_ids
+        if isinstance(source.coding, MaskCoding)
+        else tuple(range(len(source.classes))),
+        class_counts={
+            s: np.asarray(tally.sums[f"classes/{s}"])[: len(source.classes)].tolist() for s in splits if source.task
+        },
         multilabel=source.multilabel,
         background=source.background,
         dataset=source.dataset,
-        preparation=notes | {"reading": reading, "chip": source.size, "resize": source.resize, "empty_chips": int(tally.sums["empty"])},
+        preparation=notes
+        | {"reading": reading, "chip": source.size, "resize": source.resize, "empty_chips": int(tally.sums["empty"])},
     )
     storage.write_bytes(f"{destination}/{manifest.index}", index.getvalue())
     storage.write_json(f"{destination}/{MANIFEST}", asdict(manifest))

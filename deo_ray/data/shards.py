@@ -58,7 +58,9 @@ class Shards:
         known = self.manifest.splits
         if missing := [split for split in splits if split not in known and split != "all"]:
             counts = ", ".join(f"{split} has {count}" for split, count in known.items())
-            raise InputError(f"the split {missing[0]!r} of {self.url} is empty ({counts}). Shard more ground, or smaller chips")
+            raise InputError(
+                f"the split {missing[0]!r} of {self.url} is empty ({counts}). Shard more ground, or smaller chips"
+            )
         wanted = np.array([shard.split in splits or "all" in splits for shard in self.manifest.shards])
         return np.flatnonzero(wanted[self.index["shard"]])
 
@@ -89,16 +91,16 @@ class Shards:
             os.close(file)
 
     def batch(self, rows: Sequence[int] | np.ndarray) -> Batch:
-        """These samples, padded to the largest chip's shape."""
+        """These samples, padded to the square that holds the largest chip."""
         if storage.is_remote(self.url):
             with ThreadPoolExecutor(CONCURRENT_REQUESTS) as threads:
                 samples = [_decode(record) for record in threads.map(self._record, rows)]
         else:
             samples = [_decode(self._record(row)) for row in rows]
-        manifest = self.manifest
+        manifest, side = self.manifest, max(self.manifest.shape)
 
         def padded(arrays: list[np.ndarray], fill: int = 0) -> torch.Tensor:
-            stack = np.full((len(arrays), *arrays[0].shape[:-2], *manifest.shape), fill, arrays[0].dtype)
+            stack = np.full((len(arrays), *arrays[0].shape[:-2], side, side), fill, arrays[0].dtype)
             for slot, array in zip(stack, arrays, strict=True):
                 slot[..., : array.shape[-2], : array.shape[-1]] = array
             return torch.from_numpy(stack)
@@ -106,9 +108,19 @@ class Shards:
         extent = np.array([sample["image"].shape[1:] for sample in samples])
         valid = [sample.get("valid", np.ones(shape, bool)) for sample, shape in zip(samples, extent, strict=True)]
         images = padded([sample["image"] for sample in samples])
-        batch = Batch(images, padded(valid), manifest.bands, manifest.units, extent, [s["key"] for s in samples], total=len(samples))
+        batch = Batch(
+            images,
+            padded(valid),
+            manifest.bands,
+            manifest.units,
+            extent,
+            [s["key"] for s in samples],
+            total=len(samples),
+        )
         if manifest.task == "classify" and manifest.multilabel:
-            batch.target = torch.tensor([[k in sample["classes"] for k in range(len(manifest.classes))] for sample in samples])
+            batch.target = torch.tensor(
+                [[k in sample["classes"] for k in range(len(manifest.classes))] for sample in samples]
+            )
         elif manifest.task == "classify":
             batch.target = torch.tensor([sample["cls"] for sample in samples])
         elif manifest.task:

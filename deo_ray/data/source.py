@@ -17,7 +17,7 @@ from deo_ray.imagery.masks import Mask, MaskCoding
 from deo_ray.imagery.opening import open_scene
 from deo_ray.imagery.options import ReadOptions
 from deo_ray.imagery.polygons import PolygonCoding, Polygons
-from deo_ray.imagery.scene import Pixels, Scene, useful_bands
+from deo_ray.imagery.scene import Pixels, check_pair, useful_bands
 from deo_ray.imagery.units import to_counts
 
 SHARP_SIZE = 384
@@ -101,18 +101,11 @@ def _resized_sample(sample: Sample, size: int) -> Sample:
     return replace(
         sample,
         pixels=replace(pixels, values=resized(pixels.values, size, smooth=True) * valid, valid=valid),
-        mask=None if sample.mask is None else np.where(valid, resized(sample.mask, size, smooth=False), UNLABELLED).astype(np.uint8),
+        mask=None
+        if sample.mask is None
+        else np.where(valid, resized(sample.mask, size, smooth=False), UNLABELLED).astype(np.uint8),
         resolution=sample.resolution and float(sample.resolution * zoom),
     )
-
-
-def check_pair(before: Scene, after: Scene) -> None:
-    """Refuse two dates that cannot be put on one grid in the same units."""
-    first, second = before.grid, after.grid
-    if not (first.is_placed and second.is_placed) and (first.width, first.height) != (second.width, second.height):
-        raise InputError(f"{after.name} and {before.name} differ in size, and have no georeferencing to align them by")
-    if before.units is not after.units:
-        raise InputError(f"{before.name} is {before.units} and {after.name} is {after.units}: a pair needs one kind")
 
 
 def read_samples(source: Source, item: Item, chips: range | None) -> Iterator[Sample | None]:

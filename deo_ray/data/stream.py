@@ -45,7 +45,9 @@ class Steps(Dataset[list[Batch] | DeoRayError]):
         batches, origin = [], step * self.batch_size
         for start, stop in shares(*shares(0, self.batch_size, self.ranks)[self.rank], self.micro_batches):
             try:
-                batch = self.shards.batch(self.rows[sample_order(len(self.rows), self.seed, origin + start, origin + stop)])
+                batch = self.shards.batch(
+                    self.rows[sample_order(len(self.rows), self.seed, origin + start, origin + stop)]
+                )
             except DeoRayError as error:
                 return error  # a loader process would wrap it in its traceback
             batches.append(replace(batch, seed=self.seed, step=step, first=start, total=self.batch_size))

@@ -1,5 +1,6 @@
 """Made-up scenes for the demo: four kinds of ground with plausible spectra and their own textures."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -36,9 +37,9 @@ def synthetic_scene(seed: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     return image.clip(1, 10_000).astype(np.uint16), classes.astype(np.uint8)
 
 
-def write_synthetic_scenes(folder: Path, count: int = 6, size: int = 512) -> None:
+def write_synthetic_scenes(folder: Path, numbers: Iterable[int], size: int = 512) -> None:
     """folder/scenes and folder/masks, in the open Atlantic so that nobody takes them for a real place."""
-    for number in range(count):
+    for number in numbers:
         image, classes = synthetic_scene(number, size)
         place = {"crs": "EPSG:32625", "transform": from_origin(400_000 + 10 * size * number, 3_300_000, 10, 10)}
         for kind, values in (("scenes", image), ("masks", classes[None])):

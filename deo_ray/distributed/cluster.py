@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,44 +14,61 @@ import ray
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 
 from deo_ray import storage
+from deo_ray.console import say
 from deo_ray.errors import InputError
 
 OBJECT_STORE_BYTES = 1_000_000_000
+# Ray Train would show each printed line twice.
+WORKER_ENVIRONMENT = {"RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}
 
 
-def _start_private(scratch_home: str) -> None:
+def _quiet_worker() -> None:
+    """Without a dashboard, Ray Train says every second that it cannot ask one about placement groups."""
+    cleaner = "ray.train.v2._internal.execution.controller.placement_group_cleaner"
+    logging.getLogger(cleaner).addFilter(lambda record: "State API" not in record.getMessage())
+
+
+def _start_private(scratch_home: str, dashboard: bool) -> None:
     # A Ray head asks the cloud metadata address where it runs unless $HOME holds this file. Workers get the real
     # home back, with the user's credentials and model cache.
     Path(scratch_home, "ray_bootstrap_config.yaml").write_text("{}")
-    home = str(Path.home())
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ["HOME"] = scratch_home
+    home, loopback = str(Path.home()), "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(HOME=scratch_home, RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="disabled")
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ:  # other users of this machine can reach loopback too
+        own = Path(home, ".ray", "auth_token")
+        os.environ.setdefault("RAY_AUTH_TOKEN", own.read_text().strip() if own.exists() else secrets.token_hex(32))
+    environment = WORKER_ENVIRONMENT | {"HOME": home, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     try:
-        ray.init(
+        context = ray.init(
             address="local",
-            include_dashboard=False,
+            include_dashboard=dashboard,
             object_store_memory=OBJECT_STORE_BYTES,
             logging_level=logging.ERROR,
-            runtime_env={"env_vars": {"HOME": home, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}},
+            runtime_env={"env_vars": environment, "worker_process_setup_hook": _quiet_worker},
+            _node_ip_address="127.0.0.1",
         )
     finally:
         os.environ["HOME"] = home
+    if dashboard:
+        say(
+            f"Ray dashboard: http://{context.dashboard_url} (to sign in, run `ray get-auth-token --generate` beforehand)"
+        )
 
 
 @contextmanager
-def connected() -> Iterator[None]:
+def connected(dashboard: bool = False) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
     with TemporaryDirectory(prefix="deo-ray-") as scratch_home:
         try:
-            if not os.environ.get("RAY_ADDRESS"):
-                _start_private(scratch_home)
-            else:
+            if address := os.environ.get("RAY_ADDRESS"):
                 try:
-                    ray.init(logging_level=logging.ERROR)
+                    ray.init(logging_level=logging.ERROR, runtime_env={"env_vars": WORKER_ENVIRONMENT})
                 except ConnectionError as error:
-                    raise InputError(f"cannot reach the Ray cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error}") from None
+                    raise InputError(f"cannot reach the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+            else:
+                _start_private(scratch_home, dashboard)
             yield
         finally:
             ray.shutdown()
@@ -73,7 +91,10 @@ def ray_storage(url: str) -> dict[str, Any]:
     """Ray's own records go through the same S3 client as ours, so one set of AWS settings serves both."""
     if not storage.is_remote(url):
         return {"storage_path": url}
-    return {"storage_path": url.removeprefix("s3://"), "storage_filesystem": PyFileSystem(FSSpecHandler(storage.filesystem(url)))}
+    return {
+        "storage_path": url.removeprefix("s3://"),
+        "storage_filesystem": PyFileSystem(FSSpecHandler(storage.filesystem(url))),
+    }
 
 
 def lasting(location: str) -> str:

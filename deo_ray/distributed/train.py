@@ -36,7 +36,9 @@ def _worker(launch: dict[str, Any]) -> None:
     try:
         train(job, ray.train.report)
     except DeoRayError as error:
-        storage.write_json(f"{job.folder}/{FAILURE}", {"launch": launch["id"], "kind": type(error).__name__, "message": str(error)})
+        storage.write_json(
+            f"{job.folder}/{FAILURE}", {"launch": launch["id"], "kind": type(error).__name__, "message": str(error)}
+        )
         if ray.train.get_context().get_world_size() > 1 and not isinstance(error, TrainingError):
             raise  # the other ranks know nothing of it, and would wait for this one
 
@@ -59,7 +61,9 @@ def fit_to_cluster(train: TrainConfig) -> None:
         share = 1.0 if train.use_gpu else min(cpus) / math.ceil(train.workers / len(cpus))
         train.cpus_per_worker = math.floor(share) if share >= 1 else math.floor(share * 100) / 100
     if sum(node // train.cpus_per_worker for node in cpus) < needed and not grows:
-        raise InputError(f"{needed} workers of {train.cpus_per_worker:g} CPUs do not fit a cluster whose nodes have {cpus}")
+        raise InputError(
+            f"{needed} workers of {train.cpus_per_worker:g} CPUs do not fit a cluster whose nodes have {cpus}"
+        )
 
 
 def is_finished(job: Job) -> bool:
@@ -82,12 +86,16 @@ def fit(job: Job, callbacks: Sequence[Any] = ()) -> None:
         **cluster.ray_storage(f"{job.folder}/ray"),
     )
     storage.remove(f"{job.folder}/{FAILURE}")
-    trainer = TorchTrainer(_worker, train_loop_config={"job": job, "id": launch}, scaling_config=scaling, run_config=run)
+    trainer = TorchTrainer(
+        _worker, train_loop_config={"job": job, "id": launch}, scaling_config=scaling, run_config=run
+    )
     try:
         trainer.fit()
     except ray.train.TrainingFailedError as error:
         cause = str(error).strip().splitlines()[-1]
-        gave_up = TrainingError(f"the workers failed {train.max_restarts + 1} times, last with: {cause}. The same command resumes the run")
+        gave_up = TrainingError(
+            f"the workers failed {train.max_restarts + 1} times, last with: {cause}. The same command resumes the run"
+        )
         raise _failure(job, launch) or gave_up from error
     if failure := _failure(job, launch):
         raise failure
@@ -103,6 +111,8 @@ def run_job(job: Job) -> str:
         storage.write_bytes(f"{job.folder}/ray/.writable", b"")
         with cluster.connected():
             fit_to_cluster(job.train)
-            say(f"{job.name}: {job.steps} steps of {job.train.batch_size} images on {job.train.workers} {'GPU' if job.train.use_gpu else 'CPU'} worker(s), in {job.folder}")
+            say(
+                f"{job.name}: {job.steps} steps of {job.train.batch_size} images on {job.train.workers} {'GPU' if job.train.use_gpu else 'CPU'} worker(s), in {job.folder}"
+            )
             fit(job)
     return f"{job.folder}/model"

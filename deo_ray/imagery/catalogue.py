@@ -38,7 +38,9 @@ def is_raster(url: str) -> bool:
 
 
 def stem(url: str) -> str:
-    return re.sub(r"\.(tiff?|jp2|png|jpe?g|vrt|zip|safe|json|geojson|gpkg|shp)$|[_.-]?\*$", "", url, flags=re.IGNORECASE)
+    return re.sub(
+        r"\.(tiff?|jp2|png|jpe?g|vrt|zip|safe|json|geojson|gpkg|shp)$|[_.-]?\*$", "", url, flags=re.IGNORECASE
+    )
 
 
 def band_file(url: str) -> BandFile | None:
@@ -67,7 +69,7 @@ def read_stac_item(url: str) -> dict[str, Any] | None:
     return item if isinstance(item, dict) and item.get("type") == "Feature" and "assets" in item else None
 
 
-def _scenes_in_folder(folder: str, urls: list[str]) -> dict[str, list[str]]:
+def _scenes_in_folder(folder: str, urls: list[str], roots: storage.Roots) -> dict[str, list[str]]:
     found = products(urls)
     members = {file.url for files in found.values() for file in files}
     loose = [url for url in urls if is_raster(url) and url not in members]
@@ -76,14 +78,21 @@ def _scenes_in_folder(folder: str, urls: list[str]) -> dict[str, list[str]]:
     scenes = {f"{folder}/{product}*": [file.url for file in files] for product, files in found.items()}
     loose = [url for url in loose if not any(product and storage.name(url).startswith(product) for product in found)]
     scenes |= {url: [url] for url in (*loose, *(url for url in urls if re.search(r"/S2[^/]*\.zip$", url)))}
-    return scenes or {url: [url] for url in urls if url.endswith(".json") and read_stac_item(url)}
+    return scenes or {
+        url: [url]
+        for url in urls
+        if url.endswith(".json")
+        and not url.endswith(".result.json")
+        and storage.is_inside(url, roots)
+        and read_stac_item(url)
+    }
 
 
-def find_scenes(source: storage.Location) -> list[FoundScene]:
+def find_scenes(source: storage.Location, roots: storage.Roots = None) -> list[FoundScene]:
     """Every scene at or under a file, folder or bucket prefix."""
     root = storage.absolute(source)
     storage.check_bucket(root)
-    files = storage.list_files(root)
+    files = storage.list_files(root, roots)
     if not files:
         raise InputError(f"{root} is empty" if storage.exists(root) else f"{root} does not exist")
     folders = defaultdict(list)
@@ -94,7 +103,7 @@ def find_scenes(source: storage.Location) -> list[FoundScene]:
             folders[storage.parent(url) if owner == url else owner].append(url)
     scenes = {root: [root]} if root in files else {}
     for folder, urls in folders.items() if not scenes else ():
-        scenes |= {folder: urls} if folder in safes else _scenes_in_folder(folder, urls)
+        scenes |= {folder: urls} if folder in safes else _scenes_in_folder(folder, urls, roots)
     if not scenes:
         raise InputError(f"{root} holds no imagery: no GeoTIFF, JPEG 2000, PNG, JPEG, Sentinel-2 product or STAC item")
     found = []
@@ -106,13 +115,15 @@ def find_scenes(source: storage.Location) -> list[FoundScene]:
     return found
 
 
-def find_all_scenes(sources: Iterable[storage.Location]) -> list[FoundScene]:
+def find_all_scenes(sources: Iterable[storage.Location], roots: storage.Roots = None) -> list[FoundScene]:
     """The scenes of several sources, each once, with keys made distinct."""
-    scenes = list({scene.url: scene for source in sources for scene in find_scenes(source)}.values())
+    scenes = list({scene.url: scene for source in sources for scene in find_scenes(source, roots)}.values())
     by_key = defaultdict(list)
     for scene in scenes:
         by_key[scene.key.lower()].append(scene)
     return [
-        scene if len(by_key[scene.key.lower()]) == 1 else FoundScene(scene.url, f"{scene.key}-{storage.digest(scene.url)[:8]}", scene.size, scene.version)
+        scene
+        if len(by_key[scene.key.lower()]) == 1
+        else FoundScene(scene.url, f"{scene.key}-{storage.digest(scene.url)[:8]}", scene.size, scene.version)
         for scene in scenes
     ]

@@ -61,7 +61,9 @@ class Grid:
 
     def profile(self) -> dict[str, Any]:
         """Keywords for rasterio.open."""
-        placed = {"gcps": self.gcps} if self.gcps else {} if self.transform.is_identity else {"transform": self.transform}
+        placed = (
+            {"gcps": self.gcps} if self.gcps else {} if self.transform.is_identity else {"transform": self.transform}
+        )
         return {"width": self.width, "height": self.height, "crs": self.crs, **placed}
 
     def coarser(self, factor: float, width: int, height: int) -> "Grid":

@@ -59,7 +59,10 @@ class Mask:
         if (own.width, own.height) == (grid.width, grid.height):
             return
         if own.is_placed and grid.is_placed:
-            thumbnail = grid.coarser(max(grid.width, grid.height) / 32, *(max(1, 32 * side // max(grid.width, grid.height)) for side in (grid.width, grid.height)))
+            thumbnail = grid.coarser(
+                max(grid.width, grid.height) / 32,
+                *(max(1, 32 * side // max(grid.width, grid.height)) for side in (grid.width, grid.height)),
+            )
             covered = self.raster.read([1], thumbnail, thumbnail.whole)[1] if must_cover else None
             if self.raster.same_ground(grid) or covered is None or covered.all():
                 return
@@ -74,7 +77,9 @@ class Mask:
         if stored.dtype.kind == "f":
             stored = np.where(np.abs(stored) < COLOUR, stored, ABSENT)
             if (stored != np.rint(stored)).any():
-                raise InputError(f"the mask {self.raster.name} holds fractions, not classes. Was it resampled smoothly?")
+                raise InputError(
+                    f"the mask {self.raster.name} holds fractions, not classes. Was it resampled smoothly?"
+                )
         if colours and self.coding and self.coding.threshold_colours:
             stored = (stored >= 128) * 255
         values = stored.astype(np.int32)
@@ -135,7 +140,9 @@ def decide_coding(found: set[int], nodata: set[int], typed: Sequence[str] | None
     values = sorted(found - unlabelled)
     if names is None:
         if len(values) < 2:
-            raise InputError(f"the masks hold only {[show_value(v) for v in sorted(found)]}: training needs two classes")
+            raise InputError(
+                f"the masks hold only {[show_value(v) for v in sorted(found)]}: training needs two classes"
+            )
         return simple_coding([f"class {show_value(value)}" for value in values], values, unlabelled)
     if has_colours or any("=" in name for name in names):
         raise InputError(f"give each class its value, as in --classes '{show_value(max(found))}=roof,0=background'")

@@ -13,7 +13,7 @@ from deo_ray.bands import RGB, SENTINEL2, find_band, numbered_band
 from deo_ray.errors import InputError
 from deo_ray.imagery import sentinel2
 from deo_ray.imagery.catalogue import BandFile, products, read_stac_item
-from deo_ray.imagery.options import ReadOptions, check_inside
+from deo_ray.imagery.options import ReadOptions
 from deo_ray.imagery.raster import Raster
 from deo_ray.imagery.scene import Layer, Scene
 from deo_ray.imagery.units import COUNT, Declared
@@ -25,7 +25,7 @@ _COLOURS = {ColorInterp.red: "red", ColorInterp.green: "green", ColorInterp.blue
 def open_scene(source: storage.Location, options: ReadOptions | None = None) -> Scene:
     """A raster, a folder with one file a band, a Sentinel-2 .SAFE folder or zip, or a STAC item."""
     url, options = storage.absolute(source), options or ReadOptions()
-    check_inside(url, options.roots)
+    storage.check_inside(url, options.roots)
     if url.lower().endswith(".json"):
         item = read_stac_item(url)
         if item is None:
@@ -33,7 +33,9 @@ def open_scene(source: storage.Location, options: ReadOptions | None = None) -> 
         layers = _stac_layers(url, item, options)
     elif url.lower().endswith(".zip"):
         layers = _zip_layers(url, options)
-    elif url.endswith("*") or (not re.search(r"\.(tiff?|jp2|png|jpe?g)$", url, re.IGNORECASE) and storage.is_folder(url)):
+    elif url.endswith("*") or (
+        not re.search(r"\.(tiff?|jp2|png|jpe?g)$", url, re.IGNORECASE) and storage.is_folder(url)
+    ):
         layers = _folder_layers(url, options)
     else:
         layers = _file_layers(Raster(url, options), options.bands)
@@ -71,8 +73,14 @@ def _spellings(raster: Raster) -> Sequence[str]:
     if not foreign and len(imagery) == 3:
         colours = iter(_COLOURS.values())
         return [next(colours) if index in imagery else "-" for index in dataset.indexes]
-    example = {1: ["pan"], 3: RGB, 4: ["red", "green", "blue", "nir"], 13: SENTINEL2}.get(dataset.count, ["B02", "B03", "..."])
-    found = f"bands named {', '.join(foreign[:4])}" if foreign else f"{dataset.count} unnamed band{'s' * (dataset.count > 1)}"
+    example = {1: ["pan"], 3: RGB, 4: ["red", "green", "blue", "nir"], 13: SENTINEL2}.get(
+        dataset.count, ["B02", "B03", "..."]
+    )
+    found = (
+        f"bands named {', '.join(foreign[:4])}"
+        if foreign
+        else f"{dataset.count} unnamed band{'s' * (dataset.count > 1)}"
+    )
     raise InputError(
         f"{raster.name} has {found}. Name them in file order with --bands, for example --bands {','.join(example)}"
     )
@@ -85,7 +93,9 @@ def _file_layers(raster: Raster, spellings: Sequence[str] | None) -> list[Layer]
     if "complex" in raster.dataset.dtypes[0]:
         raise InputError(f"{raster.name} holds complex numbers, not optical imagery")
     if spellings and len(spellings) != count and not (raster.alpha == count == len(spellings) + 1):
-        raise InputError(f"{raster.name} has {count} bands and --bands names {len(spellings)}. Use - for one to leave out")
+        raise InputError(
+            f"{raster.name} has {count} bands and --bands names {len(spellings)}. Use - for one to leave out"
+        )
     named = [(index, name) for index, name in enumerate(spellings or _spellings(raster), 1) if find_band(name)]
     bands = [find_band(name) or "" for _, name in named]
     if repeated := [band for band in bands if bands.count(band) > 1]:
@@ -98,7 +108,11 @@ def _file_layers(raster: Raster, spellings: Sequence[str] | None) -> list[Layer]
 
 
 def _product_layers(
-    name: str, urls: Sequence[str], open_file: Callable[[str], Raster], read: Callable[[str], bytes], declared: dict[str, Any]
+    name: str,
+    urls: Sequence[str],
+    open_file: Callable[[str], Raster],
+    read: Callable[[str], bytes],
+    declared: dict[str, Any],
 ) -> list[Layer]:
     """One file a band; the finest where a band comes at several resolutions."""
     for url in urls:
@@ -113,17 +127,25 @@ def _product_layers(
         raise InputError(f"{name} holds no files named by band, such as B04.tif. Name one scene")
     [(product, files)] = found.items()
     if _LANDSAT.search(product):
-        raise InputError(f"{name} is Landsat, whose band numbers are not Sentinel-2's. Stack its bands and name them with --bands")
+        raise InputError(
+            f"{name} is Landsat, whose band numbers are not Sentinel-2's. Stack its bands and name them with --bands"
+        )
     best: dict[str, BandFile] = {}
     for file in sorted(files, key=lambda file: (file.metres, file.url.lower().endswith(".jp2"))):
         first = best.setdefault(find_band(file.spelling) or "", file)
-        if first.metres == file.metres and storage.parent(first.url) != storage.parent(file.url) and "0m/" not in file.url:
+        if (
+            first.metres == file.metres
+            and storage.parent(first.url) != storage.parent(file.url)
+            and "0m/" not in file.url
+        ):
             raise InputError(f"{name} holds more than one scene: {first.url} and {file.url}. Name one folder")
     layers = []
     for band, file in best.items():
         raster = open_file(file.url)
         if raster.dataset.count != 1:
-            raise InputError(f"{raster.name} is named like one band but holds {raster.dataset.count}. Give it as a source by itself")
+            raise InputError(
+                f"{raster.name} is named like one band but holds {raster.dataset.count}. Give it as a source by itself"
+            )
         entry = declared.get(band) or _declared_in_file(raster, [1])[0]
         layers.append(Layer(band, raster, 1, entry, bool(numbered_band(file.spelling))))
     return layers
@@ -131,15 +153,15 @@ def _product_layers(
 
 def _folder_layers(url: str, options: ReadOptions) -> list[Layer]:
     folder = storage.parent(url) if url.endswith("*") else url
-    urls = [file for file in storage.list_files(folder) if file.startswith(url.removesuffix("*"))]
+    urls = [file for file in storage.list_files(folder, options.roots) if file.startswith(url.removesuffix("*"))]
 
     def read(file: str) -> bytes:
-        check_inside(file, options.roots)
+        storage.check_inside(file, options.roots)
         return storage.read_bytes(file)
 
     declared: dict[str, Any] = {}
     for file in [file for file in urls if file.endswith(".json") and storage.parent(file) == folder][:8]:
-        check_inside(file, options.roots)
+        storage.check_inside(file, options.roots)
         if item := read_stac_item(file):
             declared = {band: entry for band, (_, _, _, entry) in _stac_bands(item).items()}
     return _product_layers(url, urls, lambda file: Raster(file, options), read, declared)
@@ -160,7 +182,11 @@ def _zip_layers(url: str, options: ReadOptions) -> list[Layer]:
     if options.roots is not None and (masks := [name for name in members if name.lower().endswith((".msk", ".aux"))]):
         raise InputError(f"{url} holds {masks[0]}, and a server opens no such file inside a zip")
     return _product_layers(
-        url, members, lambda member: Raster(url, options, member), lambda member: in_archive(lambda z: z.read(member)), {}
+        url,
+        members,
+        lambda member: Raster(url, options, member),
+        lambda member: in_archive(lambda z: z.read(member)),
+        {},
     )
 
 
@@ -171,7 +197,9 @@ def _stac_bands(item: dict[str, Any]) -> dict[str, tuple[str, int, str, Declared
         for key, asset in item["assets"].items()
         if re.search(r"\.(tiff?|jp2)(\?|$)", asset.get("href", ""), re.IGNORECASE)
     ]
-    assets.sort(key=lambda e: (len(e[0]), "visual" in e[1].get("roles", ()), e[1].get("gsd", 0), ".jp2" in e[1]["href"]))
+    assets.sort(
+        key=lambda e: (len(e[0]), "visual" in e[1].get("roles", ()), e[1].get("gsd", 0), ".jp2" in e[1]["href"])
+    )
     bands: dict[str, tuple[str, int, str, Declared | None]] = {}
     for names, asset in assets:
         for position, name in enumerate(names):
@@ -182,7 +210,9 @@ def _stac_bands(item: dict[str, Any]) -> dict[str, tuple[str, int, str, Declared
 
 def _stac_layers(url: str, item: dict[str, Any], options: ReadOptions) -> list[Layer]:
     if "landsat" in str(item.get("properties", {}).get("platform", "")).lower():
-        raise InputError(f"{url} is Landsat, whose bands are not Sentinel-2's. Stack its bands and name them with --bands")
+        raise InputError(
+            f"{url} is Landsat, whose bands are not Sentinel-2's. Stack its bands and name them with --bands"
+        )
     folder, rasters, layers = storage.parent(url), {}, []
     for band, (href, index, spelling, declared) in _stac_bands(item).items():
         if href not in rasters:
@@ -193,10 +223,12 @@ def _stac_layers(url: str, item: dict[str, Any], options: ReadOptions) -> list[L
             else:
                 # A downloaded item still names the catalogue's copies.
                 location = beside if storage.exists(beside) else href.removeprefix("file://")
-            check_inside(location, options.roots)
+            storage.check_inside(location, options.roots)
             rasters[href] = Raster(location, options)
         raster = rasters[href]
-        layers.append(Layer(band, raster, index, declared or _declared_in_file(raster, [index])[0], bool(numbered_band(spelling))))
+        layers.append(
+            Layer(band, raster, index, declared or _declared_in_file(raster, [index])[0], bool(numbered_band(spelling)))
+        )
     if not layers:
         raise InputError(f"{url} has no GeoTIFF or JPEG 2000 asset with named bands")
     return layers

@@ -33,7 +33,9 @@ def _read_file(url: str) -> Any:
 
     def read(path: Any) -> Any:
         if len(layers := [name for name, geometry in list_layers(path) if geometry]) > 1:
-            raise InputError(f"{url} has {len(layers)} layers ({', '.join(layers)}). Save the labels in a file of their own")
+            raise InputError(
+                f"{url} has {len(layers)} layers ({', '.join(layers)}). Save the labels in a file of their own"
+            )
         return raw.read(path, layer=layers[0] if layers else None, force_2d=True)
 
     try:
@@ -55,11 +57,17 @@ def _features(url: str, version: str) -> tuple[np.ndarray, str | None, dict[str,
     present = ~(shapely.is_missing(shapes) | shapely.is_empty(shapes))
     if (flat := present & (shapely.get_dimensions(shapes) < 2)).any():
         raise InputError(f"{url} holds {flat.sum()} points or lines. Labels must be polygons: buffer them first")
-    return shapes[present], meta["crs"], {name: column[present] for name, column in zip(meta["fields"], columns, strict=True)}
+    return (
+        shapes[present],
+        meta["crs"],
+        {name: column[present] for name, column in zip(meta["fields"], columns, strict=True)},
+    )
 
 
 def _texts(url: str, column: np.ndarray, field: str) -> list[str]:
-    texts = [tidy(f"{v:g}" if isinstance(v, float) else str(v)) if v is not None and v == v else "" for v in column.tolist()]
+    texts = [
+        tidy(f"{v:g}" if isinstance(v, float) else str(v)) if v is not None and v == v else "" for v in column.tolist()
+    ]
     if "" in texts:
         raise InputError(f"{url}: polygon {texts.index('') + 1} has no value in the field {field!r}")
     return texts
@@ -101,7 +109,9 @@ class Polygons:
         footprint = shapely.Polygon([transform * corner for corner in corners])
         # Nobody looked at ground beyond the outermost polygons, so it is not background.
         surveyed = self.coding.whole_image or extent.intersects(footprint)
-        labels = np.full((window.height, window.width), 0 if self.coding.background and surveyed else UNLABELLED, np.uint8)
+        labels = np.full(
+            (window.height, window.width), 0 if self.coding.background and surveyed else UNLABELLED, np.uint8
+        )
         near = np.sort(tree.query(footprint))
         near = near[np.argsort(-shapely.area(shapes[near]), kind="stable")]  # a small polygon shows over a large one
         if near.size:

@@ -20,7 +20,7 @@ from rasterio.windows import Window
 from deo_ray import storage
 from deo_ray.errors import InputError, StorageError
 from deo_ray.imagery.grid import Grid
-from deo_ray.imagery.options import ReadOptions, check_inside
+from deo_ray.imagery.options import ReadOptions
 
 T = TypeVar("T")
 RASTER_SUFFIXES = (".tif", ".tiff", ".jp2", ".png", ".jpg", ".jpeg")
@@ -89,7 +89,7 @@ class Raster:
     def _allowed(self) -> bool:
         if (roots := self.options.roots) is not None:
             for suffix in ("", ".aux.xml", ".aux", ".msk", ".MSK"):
-                check_inside(self.url + suffix, roots)
+                storage.check_inside(self.url + suffix, roots)
             for mask in (self.url + ".msk", self.url + ".MSK"):
                 if storage.exists(mask) and storage.read_bytes(mask, 0, 2) not in (b"II", b"MM"):
                     raise InputError(f"{mask} is not a TIFF mask")

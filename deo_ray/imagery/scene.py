@@ -85,7 +85,9 @@ class Scene:
         dataset = layers[0].raster.dataset
         bits = dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS") if dataset.dtypes[0] == "uint16" else None
         declared, numbered = [layer.declared for layer in layers], any(layer.numbered for layer in layers)
-        return decide_encoding(self.name, self.bands, declared, self._sample(), numbered, bits and int(bits), self.options)
+        return decide_encoding(
+            self.name, self.bands, declared, self._sample(), numbered, bits and int(bits), self.options
+        )
 
     def _sample(self) -> np.ndarray:
         """Valid stored values from all over the scene, (bands, pixels), at a cost that does not grow with it."""
@@ -101,7 +103,9 @@ class Scene:
             # A golden-ratio sequence covers the scene evenly however early it is cut short.
             places = (0.5 + np.arange(256)[:, None] * [0.7548776662, 0.5698402910]) % 1
             width, height = min(SAMPLE_SIDE, grid.width), min(SAMPLE_SIDE, grid.height)
-            windows = [Window(int(x * (grid.width - width)), int(y * (grid.height - height)), width, height) for x, y in places]
+            windows = [
+                Window(int(x * (grid.width - width)), int(y * (grid.height - height)), width, height) for x, y in places
+            ]
         for window in windows:
             values, covered, some_empty = stored = self._stored(self.bands, grid, window)
             if grid is self.grid and len(windows) == 1:
@@ -114,7 +118,9 @@ class Scene:
                 break
         return np.concatenate(found, axis=1) if found else np.stack([band.ravel()[:0] for band in values])
 
-    def _stored(self, bands: Sequence[str], grid: Grid, window: Window) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    def _stored(
+        self, bands: Sequence[str], grid: Grid, window: Window
+    ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
         """Each band's stored values, where the files have data, and where some band is zero or nodata."""
         shape = (window.height, window.width)
         values: list[np.ndarray] = []
@@ -138,7 +144,9 @@ class Scene:
                 some_empty |= ~stored.any(0)
         return values, covered & ~all_nodata, some_empty
 
-    def read(self, window: Window | None = None, bands: Sequence[str] | None = None, grid: Grid | None = None) -> Pixels:
+    def read(
+        self, window: Window | None = None, bands: Sequence[str] | None = None, grid: Grid | None = None
+    ) -> Pixels:
         """A window of the scene's own grid, or of another grid onto which the scene is warped."""
         encoding, bands, grid = self.encoding, tuple(bands or self.bands), grid or self.grid
         window = window or grid.whole
@@ -161,3 +169,12 @@ class Scene:
         if not valid.all():
             values *= valid
         return Pixels(values, valid, bands, encoding.units)
+
+
+def check_pair(before: Scene, after: Scene) -> None:
+    """Refuse two dates that cannot be put on one grid in the same units."""
+    first, second = before.grid, after.grid
+    if not (first.is_placed and second.is_placed) and (first.width, first.height) != (second.width, second.height):
+        raise InputError(f"{after.name} and {before.name} differ in size, and have no georeferencing to align them by")
+    if before.units is not after.units:
+        raise InputError(f"{before.name} is {before.units} and {after.name} is {after.units}: a pair needs one kind")

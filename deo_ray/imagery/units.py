@@ -55,7 +55,9 @@ def _ask(name: str, problem: str) -> InputError:
     )
 
 
-def _guess(name: str, sample: np.ndarray, photographic: bool, numbered: bool, bits: int | None, units: Units | None) -> tuple[Units, float]:
+def _guess(
+    name: str, sample: np.ndarray, photographic: bool, numbered: bool, bits: int | None, units: Units | None
+) -> tuple[Units, float]:
     """The units and scale of a file that declares none, where its type and values leave only one reading."""
     if sample.dtype == np.uint8:
         if not photographic or units is Units.REFLECTANCE:

@@ -63,7 +63,11 @@ def read_card(location: storage.Location) -> ModelCard:
     url = storage.absolute(location)
     storage.check_bucket(url)
     if not storage.exists(f"{url}/{CARD}"):
-        cure = f"Did you mean {url}/model?" if storage.exists(f"{url}/model/{CARD}") else "Make one with `deo-ray import` or a training run"
+        cure = (
+            f"Did you mean {url}/model?"
+            if storage.exists(f"{url}/model/{CARD}")
+            else "Make one with `deo-ray import` or a training run"
+        )
         raise InputError(f"{url} is not a model bundle: it has no {CARD}. {cure}")
     content = storage.read_json(f"{url}/{CARD}")
     version = content.get("format_version") if isinstance(content, dict) else None
@@ -76,8 +80,10 @@ def read_card(location: storage.Location) -> ModelCard:
         raise InputError(f"{url}/{CARD} is damaged at {problem['loc']}: {problem['msg']}") from None
 
 
-def open_bundle(location: storage.Location, device: torch.device | str = "cpu") -> Bundle:
+def open_bundle(location: storage.Location, device: torch.device | str = "cpu", low_precision: bool = False) -> Bundle:
     card = read_card(location)
+    if low_precision and card.kind != "cafe":
+        raise InputError("--low-precision is for CAFe-DINO")
     weights = _weights_url(storage.absolute(location), card)
     try:
         model = build_model(card)
@@ -91,7 +97,10 @@ def open_bundle(location: storage.Location, device: torch.device | str = "cpu") 
         model.load_state_dict(state, assign=True)  # its tokeniser is a buffer whose size only the file knows
     else:
         load_strictly(model, state, weights)
-    return Bundle(model.to(device).eval(), card)
+    bundle = Bundle(model.to(device).eval(), card)
+    if low_precision:
+        bundle.model.use_low_precision()
+    return bundle
 
 
 def load(url: storage.Location) -> nn.Module:

@@ -78,6 +78,7 @@ SENTINEL2_RGB = InputProfile(B.RGB, Units.REFLECTANCE, B.SENTINEL2_MEAN[:3], B.S
 AERIAL = InputProfile(B.RGB, Units.DISPLAY, B.AERIAL_MEAN, B.AERIAL_STD)
 OPTICAL = InputProfile(B.RGB, Units.DISPLAY, B.AERIAL_MEAN, B.AERIAL_STD, accepts=tuple(Units))
 IMAGENET = InputProfile(B.RGB, Units.DISPLAY, B.IMAGENET_MEAN, B.IMAGENET_STD, accepts=tuple(Units))
+PHOTOGRAPH = InputProfile(B.RGB, Units.DISPLAY, (0, 0, 0), (1, 1, 1), accepts=tuple(Units))  # from 0 to 1
 
 
 @dataclass

@@ -38,7 +38,8 @@ class UNet(nn.Module):
         super().__init__()
         outputs = (256, 128, 64)
         self.blocks = nn.ModuleList(
-            UnetDecoderBlock(*channels) for channels in zip((widths[-1], *outputs), widths[-2::-1], outputs, strict=False)
+            UnetDecoderBlock(*channels)
+            for channels in zip((widths[-1], *outputs), widths[-2::-1], outputs, strict=False)
         )
         self.classifier = nn.Conv2d(outputs[-1], classes, 1)
 

@@ -52,7 +52,9 @@ def _read_config(state: State, source: str) -> BackboneConfig:
         raise InputError(f"the weights in {source} do not fit the model: {error} is missing") from None
     depths = [len({key.split(".")[2] for key in state if key.startswith(f"stages.{stage}.")}) for stage in range(4)]
     # Depths come from the known sizes where the width is known, so that a missing last block is noticed.
-    known = next((c for c in STUDENTS.values() if c.family == "swin" and c.width == width), BackboneConfig("swin", width, depths))
+    known = next(
+        (c for c in STUDENTS.values() if c.family == "swin" and c.width == width), BackboneConfig("swin", width, depths)
+    )
     return replace(known, heads=[table.shape[1] for table in tables], window=(round(len(tables[0]) ** 0.5) + 1) // 2)
 
 
@@ -66,7 +68,9 @@ def from_published(published: Mapping[str, Tensor], source: str) -> tuple[SwinSt
     with torch.device("meta"):
         student = SwinStudent(config)
     load_strictly(student, state, source)
-    return student.eval(), ModelCard("backbone", {"backbone": asdict(config)}, [MULTISPECTRAL, SENTINEL2_RGB, AERIAL], 224)
+    return student.eval(), ModelCard(
+        "backbone", {"backbone": asdict(config)}, [MULTISPECTRAL, SENTINEL2_RGB, AERIAL], 224
+    )
 
 
 def to_torchgeo(student: SwinStudent) -> State:

@@ -50,7 +50,9 @@ def convolve_upsampled(x: Tensor, weight: Tensor, size: Sequence[int]) -> Tensor
     outputs = len(weight)
     rows = x.permute(0, 2, 3, 1)
     across = _shifted_upsampling(width, size[1], x)
-    taps = [F.linear(rows, tap.flatten(0, 1)).view(batch, height, width * 3, outputs) for tap in weight.permute(2, 3, 0, 1)]
+    taps = [
+        F.linear(rows, tap.flatten(0, 1)).view(batch, height, width * 3, outputs) for tap in weight.permute(2, 3, 0, 1)
+    ]
     widened = torch.stack([across @ tap for tap in taps], dim=2).view(batch, height * 3, size[1] * outputs)
     return (_shifted_upsampling(height, size[0], x) @ widened).view(batch, *size, outputs).permute(0, 3, 1, 2)
 

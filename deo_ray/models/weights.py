@@ -37,11 +37,12 @@ def _only_weight_file(files: list[str], source: str) -> str:
 
 
 def _from_hub(source: str, repo: str, revision: str | None, file: str | None) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
     try:
         file = file or _only_weight_file(list_repo_files(repo, revision=revision), source)
-        return Path(hf_hub_download(repo, file, revision=revision))
+        cached = try_to_load_from_cache(repo, file, revision=revision)  # so that a run can start offline
+        return Path(cached if isinstance(cached, str) else hf_hub_download(repo, file, revision=revision))
     except InputError:
         raise
     except Exception as error:
@@ -96,7 +97,9 @@ def read_checkpoint(source: str, expected_sha256: str | None = None) -> tuple[An
             with torch.serialization.safe_globals([argparse.Namespace]):
                 return torch.load(path, map_location="cpu", weights_only=True), digest
         except pickle.UnpicklingError as error:
-            raise InputError(f"{source} is not plain weights: it is damaged, or holds code, which is never run") from error
+            raise InputError(
+                f"{source} is not plain weights: it is damaged, or holds code, which is never run"
+            ) from error
         except (SafetensorError, RuntimeError, EOFError, OSError, KeyError, IndexError) as error:
             raise InputError(f"{source} is not a readable weight file: {error}") from error
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from deo_ray.bands import Units
 from deo_ray.models.card import InputProfile, ModelCard
 
-
 Network = TypeVar("Network", bound=nn.Module)
 
 
@@ -51,7 +50,9 @@ class Batch:
     def uniform(self, *shape: int, stream: int = 0) -> np.ndarray:
         """Random numbers (batch, *shape) that depend on a sample's place in the run, not on who holds it."""
         places = range(self.first, self.first + len(self))
-        return np.stack([np.random.default_rng([self.seed, self.step, stream, place]).random(shape) for place in places])
+        return np.stack(
+            [np.random.default_rng([self.seed, self.step, stream, place]).random(shape) for place in places]
+        )
 
     def model_inputs(self, profile: InputProfile) -> list[Tensor]:
         """The normalised image, or both images of a pair."""

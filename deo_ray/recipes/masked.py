@@ -24,11 +24,15 @@ class MaskedImageModelling(nn.Module):
         super().__init__()
         self.patch, self.stride = student.config.patch, student.stride
         self.mask_token = nn.Parameter(0.02 * torch.randn(student.config.width))
-        self.decoder = nn.Sequential(nn.LayerNorm(student.widths[-1]), nn.Linear(student.widths[-1], 10 * self.stride**2))
+        self.decoder = nn.Sequential(
+            nn.LayerNorm(student.widths[-1]), nn.Linear(student.widths[-1], 10 * self.stride**2)
+        )
 
     def hide(self, tokens: Tensor, batch: Batch) -> Tensor:
         side = tokens.shape[1]
-        return torch.where(_hidden(batch, side * self.patch, side, tokens).permute(0, 2, 3, 1) > 0, self.mask_token, tokens)
+        return torch.where(
+            _hidden(batch, side * self.patch, side, tokens).permute(0, 2, 3, 1) > 0, self.mask_token, tokens
+        )
 
     def forward(self, last_stage: Tensor, pixels: Tensor, batch: Batch) -> Tensor:
         """The mean absolute error of the hidden pixels."""

@@ -19,7 +19,9 @@ def confusion(predicted: Tensor, target: Tensor, classes: int) -> Tensor:
 def count(logits: Tensor, target: Tensor, multilabel: bool) -> Tensor:
     """A confusion matrix, or with several labels an image one of 2 x 2 for each class."""
     if multilabel:
-        return torch.stack([confusion((own > 0).long(), flags.long(), 2) for own, flags in zip(logits.T, target.T, strict=True)])
+        return torch.stack(
+            [confusion((own > 0).long(), flags.long(), 2) for own, flags in zip(logits.T, target.T, strict=True)]
+        )
     return confusion(logits.argmax(1), target, logits.shape[1])
 
 

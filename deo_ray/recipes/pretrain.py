@@ -185,12 +185,18 @@ class Pretraining(Recipe):
             terms["masked"] = (1, self.masked(encoded[0][0].stages[-1], pixels, batch))
         if targets is not None:
             if config.a1:
-                terms["optical_cls"] = (-config.a1, losses.alignment(_by_view(targets.vector, images), project("cls", -1)))
+                terms["optical_cls"] = (
+                    -config.a1,
+                    losses.alignment(_by_view(targets.vector, images), project("cls", -1)),
+                )
             for name, weight, stage in (("late", config.a2, -1), ("mid", config.a3, self.student.mid_stage)):
                 if weight:
                     tokens = self.heads[name](encoded[0][-1].stages[stage])
                     terms[f"optical_{name}"] = (-weight, losses.patch_alignment(getattr(targets, name), tokens))
-        self._seen = (batch.step, [*(self._seen[1] if self._seen[0] == batch.step else []), encoded[0][0].vector.detach()])
+        self._seen = (
+            batch.step,
+            [*(self._seen[1] if self._seen[0] == batch.step else []), encoded[0][0].vector.detach()],
+        )
         total = torch.stack([weight * value for weight, value in terms.values()]).sum()
         return {"loss": total} | {name: value for name, (_, value) in terms.items()}
 

@@ -23,7 +23,9 @@ def flipped(batch: Batch, flips: np.ndarray) -> Batch:
             return values
         values = values.int() if values.dtype == torch.uint16 else values  # few operations take uint16
         for axis, chosen in zip((-2, -1), flips.T, strict=True):
-            values = torch.where(on_device(chosen, values).view(-1, *[1] * (values.ndim - 1)), values.flip(axis), values)
+            values = torch.where(
+                on_device(chosen, values).view(-1, *[1] * (values.ndim - 1)), values.flip(axis), values
+            )
         return values
 
     return replace(batch, **{name: flip(getattr(batch, name)) for name in ("image", "valid", "target", "after")})  # type: ignore[arg-type]
@@ -31,7 +33,9 @@ def flipped(batch: Batch, flips: np.ndarray) -> Batch:
 
 def pixel_loss(logits: Tensor, target: Tensor, smoothing: float = 0.0, weight: Tensor | None = None) -> Tensor:
     """Cross-entropy over the labelled pixels or images; zero, not NaN, where there are none."""
-    total = F.cross_entropy(logits.float(), target.long(), weight, ignore_index=UNLABELLED, reduction="sum", label_smoothing=smoothing)
+    total = F.cross_entropy(
+        logits.float(), target.long(), weight, ignore_index=UNLABELLED, reduction="sum", label_smoothing=smoothing
+    )
     return total / (target != UNLABELLED).sum().clamp(min=1)
 
 
@@ -98,7 +102,9 @@ class HeadTraining(Recipe):
     def forward(self, batch: Batch, survey: bool = False) -> dict[str, Tensor]:
         flips = (batch.uniform(2) < 0.5) & self.flips
         batch = flipped(batch, flips)
-        logits = self.head(self.features(batch, list(zip(batch.keys, map(tuple, flips), strict=True))), batch.valid.shape[1:])
+        logits = self.head(
+            self.features(batch, list(zip(batch.keys, map(tuple, flips), strict=True))), batch.valid.shape[1:]
+        )
         assert batch.target is not None
         if self.card.multilabel:
             return {"loss": F.binary_cross_entropy_with_logits(logits.float(), batch.target.float())}

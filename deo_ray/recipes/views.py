@@ -36,7 +36,9 @@ class ViewsConfig:
         if min(self.global_size, self.local_size) < 16 or self.local_count < 0:
             raise InputError("views must be at least 16 pixels a side, and views.local_count cannot be negative")
         if not all(0 < low <= high <= 1 for low, high in (self.global_area, self.local_area)):
-            raise InputError("views.global_area and views.local_area are [least, most] shares of a chip, above 0 up to 1")
+            raise InputError(
+                "views.global_area and views.local_area are [least, most] shares of a chip, above 0 up to 1"
+            )
         if not (0 <= self.colour <= 1 and 0 <= self.shift <= 0.5):
             raise InputError("views.colour runs from 0 to 1, and views.shift from 0 to 0.5")
 
@@ -60,7 +62,9 @@ def make_views(batch: Batch, config: ViewsConfig, multispectral: bool) -> list[V
     made = []
     with torch.autocast(batch.image.device.type, enabled=False):
         chips = select_bands(batch.image.float(), batch.bands, bands)
-        mean = B.SENTINEL2_MEAN[: len(bands)] if batch.units is B.Units.REFLECTANCE else [255 * m for m in B.AERIAL_MEAN]
+        mean = (
+            B.SENTINEL2_MEAN[: len(bands)] if batch.units is B.Units.REFLECTANCE else [255 * m for m in B.AERIAL_MEAN]
+        )
         chips = torch.where(batch.valid[:, None], chips, constant(mean, chips))
         for draws, size, area, blur_chance, solarise_chance in groups:
             boxes = draw_boxes(draws[..., :DRAWS], batch.extent, area)

@@ -39,7 +39,9 @@ def latest(run: str) -> Checkpoint | None:
         return None
     content = storage.read_json(f"{_url(run, steps[-1])}/{MARKER}")
     if content.get("format_version") != FORMAT_VERSION:
-        raise InputError(f"{_url(run, steps[-1])} has checkpoint format {content.get('format_version')}. Upgrade deo-ray")
+        raise InputError(
+            f"{_url(run, steps[-1])} has checkpoint format {content.get('format_version')}. Upgrade deo-ray"
+        )
     return Checkpoint(**content)
 
 
@@ -47,9 +49,13 @@ def check_resumable(run: str, identity: dict[str, Any]) -> Checkpoint | None:
     checkpoint = latest(run)
     before = checkpoint.identity if checkpoint else identity
     # A setting that a later release adds is absent from older checkpoints, and does not count as a change.
-    if changed := [f"{key}: was {was}, now {identity.get(key)}" for key, was in before.items() if identity.get(key, was) != was]:
+    if changed := [
+        f"{key}: was {was}, now {identity.get(key)}" for key, was in before.items() if identity.get(key, was) != was
+    ]:
         differences = "\n  ".join(changed)
-        raise InputError(f"{run} holds a run with other settings:\n  {differences}\nRestore them to resume it, or give another run.name")
+        raise InputError(
+            f"{run} holds a run with other settings:\n  {differences}\nRestore them to resume it, or give another run.name"
+        )
     return checkpoint
 
 

@@ -18,13 +18,17 @@ class DataConfig:
     url: str | None = None
     splits: list[str] = field(default_factory=lambda: ["train"])  # "all" takes every split
     validation: str | None = "val"
+    validation_url: str | None = None  # other shards to validate on, such as a benchmark for CAFe-DINO
     loader_processes: int | None = None  # for each worker; by default 4 beside a GPU, 1 for S3 and otherwise 0
     cache: str | None = None  # a folder on each node's own disk
     cache_gb: float = 50.0
 
     def __post_init__(self) -> None:
         require(bool(self.splits), "data.splits names no split")
-        require((self.loader_processes or 0) >= 0 and self.cache_gb >= 0, "data.loader_processes and data.cache_gb cannot be negative")
+        require(
+            (self.loader_processes or 0) >= 0 and self.cache_gb >= 0,
+            "data.loader_processes and data.cache_gb cannot be negative",
+        )
 
 
 @dataclass
@@ -63,13 +67,22 @@ class TrainConfig:
         for key, value in vars(self).items():
             if isinstance(value, int | float) and not isinstance(value, bool):
                 least_is_zero = key in ("seed", "max_restarts")
-                require(math.isfinite(value) and (value >= 0 if least_is_zero else value > 0), f"train.{key} cannot be {value}")
+                require(
+                    math.isfinite(value) and (value >= 0 if least_is_zero else value > 0),
+                    f"train.{key} cannot be {value}",
+                )
         require(self.zero_stage in (1, 2, 3), f"train.zero_stage is 1, 2 or 3, not {self.zero_stage}")
-        require(not self.min_workers or self.min_workers <= (self.workers or 0), "train.min_workers needs train.workers, at least as large")
+        require(
+            not self.min_workers or self.min_workers <= (self.workers or 0),
+            "train.min_workers needs train.workers, at least as large",
+        )
 
     def check_workers(self, workers: int) -> None:
         shareable = self.batch_size >= workers if self.min_workers else self.batch_size % workers == 0
-        require(shareable, f"{workers} workers cannot share train.batch_size={self.batch_size}. Make it a multiple of {workers}")
+        require(
+            shareable,
+            f"{workers} workers cannot share train.batch_size={self.batch_size}. Make it a multiple of {workers}",
+        )
         for count in range(self.min_workers or workers, workers + 1):
             require(
                 self.batch_size // count >= self.micro_batches(count),

@@ -68,10 +68,14 @@ class Engine:
         self.adam = torch.optim.AdamW(groups, fused=True)
         if self.stage == 3:
             # These read their children's weights directly, so they are gathered whole.
-            whole = {type(m) for m in recipe.modules() if isinstance(m, Block) or getattr(m, "reads_child_weights", False)}
+            whole = {
+                type(m) for m in recipe.modules() if isinstance(m, Block) or getattr(m, "reads_child_weights", False)
+            }
             fragments.set_z3_leaf_modules(recipe, list(whole), raise_if_not_found=False)
         config = deepspeed_config(train, optim, self.ranks, device.type == "cuda")
-        self.deepspeed = deepspeed.initialize(model=recipe, optimizer=self.adam, config=config, dist_init_required=None)[0]
+        self.deepspeed = deepspeed.initialize(
+            model=recipe, optimizer=self.adam, config=config, dist_init_required=None
+        )[0]
         self.updates = 0
         # DeepSpeed links to Adam's state when its first group has stepped, and so misses that of the second.
         zero = self.deepspeed.optimizer

@@ -34,12 +34,21 @@ class SupervisedJob(Job):
     def check_supervised(self, shards: Shards) -> None:
         manifest = shards.manifest
         require(manifest.task is not None, f"{shards.url} has no labels. Shard with --labels or --dataset")
-        by_task = {"classify": "micro_f1" if manifest.multilabel else "accuracy", "segment": "macro_iou", "change": "change_f1"}
+        by_task = {
+            "classify": "micro_f1" if manifest.multilabel else "accuracy",
+            "segment": "macro_iou",
+            "change": "change_f1",
+        }
         self.metric = self.metric or by_task[manifest.task or ""]
         require(self.metric in METRICS, f"metric is one of {', '.join(METRICS)}, not {self.metric!r}")
         require(self.metric != "change_f1" or manifest.task == "change", "metric=change_f1 is for task=change")
         if self.data.validation:
-            self.validation_rows(shards)
+            held = self.validation_set(shards)[0].manifest
+            fits = held.task == manifest.task and (self.name == "train-cafe" or held.classes == manifest.classes)
+            require(
+                fits,
+                f"data.validation_url must have the same kind of labels as data.url, and {self.data.validation_url} has not",
+            )
             epoch = math.ceil(len(shards.rows(self.data.splits)) / self.train.batch_size)
             self.train.validate_every = self.train.validate_every or max(epoch, self.steps // MOST_VALIDATIONS)
         else:
@@ -48,8 +57,13 @@ class SupervisedJob(Job):
     def best_by(self) -> str | None:
         return self.metric if self.data.validation else None
 
-    def validate(self, recipe: Recipe, model: nn.Module, card: ModelCard, shards: Shards, device: torch.device) -> dict[str, float]:
-        return evaluation.validate(Bundle(model, card), shards, self.validation_rows(shards), device, recipe.predictor(model))
+    def scores(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([self.metric or "", *(name for name in METRICS if name != "change_f1")]))
+
+    def validate(
+        self, recipe: Recipe, model: nn.Module, card: ModelCard, shards: Shards, device: torch.device
+    ) -> dict[str, float]:
+        return evaluation.validate(Bundle(model, card), *self.validation_set(shards), device, recipe.predictor(model))
 
 
 @dataclass
@@ -61,7 +75,10 @@ class HeadSettings:
     cache_gb: float = 4.0  # of a frozen trunk's features, on each worker
 
     def __post_init__(self) -> None:
-        require(self.width > 0 and self.cache_gb >= 0 and 0 <= self.balance <= 1, "head.width must be positive, head.cache_gb at least 0, and head.balance from 0 to 1")
+        require(
+            self.width > 0 and self.cache_gb >= 0 and 0 <= self.balance <= 1,
+            "head.width must be positive, head.cache_gb at least 0, and head.balance from 0 to 1",
+        )
 
 
 @dataclass
@@ -78,28 +95,41 @@ class FinetuneJob(SupervisedJob):
         return str(self.backbone).startswith("vit_") and not storage.exists(storage.absolute(self.backbone or ""))
 
     def load_backbone(self) -> Bundle:
-        require(self.backbone is not None, "give backbone=<bundle>, or timm's name of a ViT such as vit_small_patch14_dinov2.lvd142m")
+        require(
+            self.backbone is not None,
+            "give backbone=<bundle>, or timm's name of a ViT such as vit_small_patch14_dinov2.lvd142m",
+        )
         if self._is_timm_name():
             vit = build_backbone(BackboneConfig("timm", name=self.backbone or ""))
-            self.backbone_sha256 = load_timm_vit(vit.get_submodule("vit"), vit.config.name, self.backbone_weights, self.backbone_sha256)
+            self.backbone_sha256 = load_timm_vit(
+                vit.get_submodule("vit"), vit.config.name, self.backbone_weights, self.backbone_sha256
+            )
             return Bundle(vit, ModelCard("backbone", {}, [IMAGENET], 224))
         self.backbone = storage.absolute(self.backbone or "")
         bundle = open_bundle(self.backbone)
         require(bundle.card.kind != "cafe", f"{self.backbone} is CAFe-DINO. Train it with `deo-ray train-cafe`")
-        require(self.backbone_sha256 in (None, bundle.card.weights_sha256), f"{self.backbone} does not have the weights that backbone_sha256 names")
+        require(
+            self.backbone_sha256 in (None, bundle.card.weights_sha256),
+            f"{self.backbone} does not have the weights that backbone_sha256 names",
+        )
         self.backbone_sha256 = bundle.card.weights_sha256
         return Bundle(bundle.model.backbone if isinstance(bundle.model, TaskModel) else bundle.model, bundle.card)
 
     def check(self, shards: Shards) -> None:
         manifest = shards.manifest
-        require(self.task in (None, "classify", "segment", "change"), f"task is classify, segment or change, not {self.task!r}")
+        require(
+            self.task in (None, "classify", "segment", "change"),
+            f"task is classify, segment or change, not {self.task!r}",
+        )
         self.check_supervised(shards)
         if (self.task or manifest.task) != manifest.task:
             raise InputError(f"task={self.task}, but the labels of {shards.url} are for task={manifest.task}")
         self.task = manifest.task
         self.backbone_weights = self.backbone_weights and absolute_source(self.backbone_weights)
         profile = self.load_backbone().card.input_for(manifest.bands, manifest.units, shards.url)
-        say(f"Training on {', '.join(profile.stored_bands(manifest.bands))} ({manifest.units}) for {', '.join(manifest.classes)}")
+        say(
+            f"Training on {', '.join(profile.stored_bands(manifest.bands))} ({manifest.units}) for {', '.join(manifest.classes)}"
+        )
 
     def build(self, shards: Shards) -> Recipe:
         manifest, bundle = shards.manifest, self.load_backbone()
@@ -119,7 +149,9 @@ class FinetuneJob(SupervisedJob):
             list(manifest.class_ids),
             manifest.multilabel,
         )
-        counts = np.sum([c for split, c in manifest.class_counts.items() if {split, "all"} & set(self.data.splits)], axis=0)
+        counts = np.sum(
+            [c for split, c in manifest.class_counts.items() if {split, "all"} & set(self.data.splits)], axis=0
+        )
         weights = counts.clip(min=1) ** -self.head.balance
         return HeadTraining(
             bundle.model,

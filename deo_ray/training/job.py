@@ -60,14 +60,26 @@ class Job:
         return self.train.steps
 
     def open_shards(self) -> Shards:
-        require(self.data.url is not None, f"preset={self.preset} needs data.url: the place that `deo-ray shard` wrote to")
+        require(
+            self.data.url is not None, f"preset={self.preset} needs data.url: the place that `deo-ray shard` wrote to"
+        )
         return Shards(self.data.url or "", self.data.cache, self.data.cache_gb * 1e9)
 
     def prepare(self) -> Shards:
-        """On the driver: make locations absolute, fill in what follows from the data, and refuse what cannot work."""
-        self.run.storage, self.run.name = storage.absolute(self.run.storage), self.run.name or f"{self.name}-{self.preset}"
+        """On the driver: refuse whatever cannot work, weights included, before a worker is reserved."""
+        shards = self.locate()
+        self.check(shards)
+        return shards
+
+    def locate(self) -> Shards:
+        """Make locations absolute, and fill in what follows from the data."""
+        self.run.storage, self.run.name = (
+            storage.absolute(self.run.storage),
+            self.run.name or f"{self.name}-{self.preset}",
+        )
         storage.check_bucket(self.run.storage)
         self.data.url = self.data.url and storage.absolute(self.data.url)
+        self.data.validation_url = self.data.validation_url and storage.absolute(self.data.validation_url)
         self.data.cache = self.data.cache and storage.absolute(self.data.cache)
         shards = self.open_shards()
         shards.check_complete()
@@ -75,14 +87,18 @@ class Job:
             self.train.check_workers(self.train.workers)
         samples = len(shards.rows(self.data.splits))
         self.train.steps = self.train.steps or math.ceil(self.train.epochs * samples / self.train.batch_size)
-        self.check(shards)
         return shards
 
-    def validation_rows(self, shards: Shards) -> np.ndarray:
+    def validation_set(self, shards: Shards) -> tuple[Shards, np.ndarray]:
+        """The shards that validate, and their held-out rows."""
         assert self.data.validation is not None
-        if {"all", self.data.validation} & set(self.data.splits):
-            raise InputError(f"data.splits includes {self.data.validation!r}, which validates. Set data.validation=null")
-        return shards.rows([self.data.validation])
+        if self.data.validation_url not in (None, self.data.url):
+            shards = Shards(self.data.validation_url or "")
+        elif {"all", self.data.validation} & set(self.data.splits):
+            raise InputError(
+                f"data.splits includes {self.data.validation!r}, which validates. Set data.validation=null"
+            )
+        return shards, shards.rows([self.data.validation])
 
     def identity(self, shards: Shards) -> dict[str, Any]:
         """Everything that decides the result. A run resumes only where this is unchanged."""
@@ -104,6 +120,18 @@ class Job:
         """The validation score that chooses the exported model. None exports the last."""
         return None
 
-    def validate(self, recipe: Recipe, model: nn.Module, card: ModelCard, shards: Shards, device: torch.device) -> dict[str, float]:
+    def scores(self) -> tuple[str, ...]:
+        """The names of what validate() gives, the usual one first."""
+        raise NotImplementedError
+
+    def baselines(self, shards: Shards) -> dict[str, dict[str, float]]:
+        """Validation scores that training has to beat."""
+        torch.manual_seed(self.train.seed)
+        recipe = self.build(shards)
+        return {"untrained": self.validate(recipe, *recipe.export(), shards, torch.device("cpu"))}
+
+    def validate(
+        self, recipe: Recipe, model: nn.Module, card: ModelCard, shards: Shards, device: torch.device
+    ) -> dict[str, float]:
         """Scores of an exported model. Every rank calls it, and gets the same."""
         raise NotImplementedError

@@ -6,8 +6,8 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from tensorboardX.record_writer import RecordWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import RecordWriter
 from tensorboardX.summary import scalar
 
 from deo_ray import storage
@@ -28,7 +28,9 @@ class RunLog:
         self.run, self.steps, self.batch_size = run, steps, batch_size
         # Steps after the checkpoint are about to be taken again.
         self.rows = [row for row in read_metrics(run) if row["step"] <= first_step]
-        self._events = [Event(wall_time=time.time(), step=first_step + 1, session_log=SessionLog(status=SessionLog.START))]
+        self._events = [
+            Event(wall_time=time.time(), step=first_step + 1, session_log=SessionLog(status=SessionLog.START))
+        ]
         self._last = (first_step, time.monotonic())
 
     def record(self, step: int, values: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +50,9 @@ class RunLog:
                 "Raise loss.gamma or lower optim.lr, and start a new run",
                 flush=True,
             )
-        row = {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
+        row = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
+        }
         numbers = {key: value for key, value in row.items() if key != "step" and isinstance(value, int | float)}
         self._events += [Event(wall_time=time.time(), step=step, summary=scalar(*pair)) for pair in numbers.items()]
         self.rows.append(row)
@@ -56,7 +60,9 @@ class RunLog:
 
     def upload(self) -> None:
         """Objects cannot be appended to: metrics.jsonl is written whole, and new events get a file of their own."""
-        storage.write_bytes(f"{self.run}/metrics.jsonl", "".join(json.dumps(row) + "\n" for row in self.rows[:]).encode())
+        storage.write_bytes(
+            f"{self.run}/metrics.jsonl", "".join(json.dumps(row) + "\n" for row in self.rows[:]).encode()
+        )
         if not (count := len(self._events)):
             return
         with storage.writing(f"{self.run}/tensorboard/events.out.tfevents.{time.time():.6f}") as path:

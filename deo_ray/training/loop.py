@@ -66,6 +66,7 @@ class Run:
         self._uploader = ThreadPoolExecutor(1)  # one thread, so things reach storage in the order they were made
         self._uploads: list[Future[Any]] = []
         self._log_uploaded = -math.inf
+        self._reported: dict[str, float] = {}
 
     @contextmanager
     def _waiting_for(self, name: str) -> Iterator[None]:
@@ -84,16 +85,28 @@ class Run:
     def train(self) -> None:
         job, train = self.job, self.job.train
         ranks = dist.get_world_size()
-        steps = Steps(self.shards, self.shards.rows(job.data.splits), train.seed, train.batch_size, dist.get_rank(), ranks, train.micro_batches(ranks))
+        steps = Steps(
+            self.shards,
+            self.shards.rows(job.data.splits),
+            train.seed,
+            train.batch_size,
+            dist.get_rank(),
+            ranks,
+            train.micro_batches(ranks),
+        )
         processes = job.data.loader_processes
-        processes = (4 if train.use_gpu else int(storage.is_remote(self.shards.url))) if processes is None else processes
+        processes = (
+            (4 if train.use_gpu else int(storage.is_remote(self.shards.url))) if processes is None else processes
+        )
         stream, skipped = steps.stream(range(self.first_step, job.steps), processes), 0
         try:
             for step in range(self.first_step, job.steps):
                 with self._waiting_for("data_wait"):
                     batches = [batch.to(self.device) for batch in next(stream)]
                 skipped = 0 if self._take_step(step, batches) else skipped + 1
-                if skipped >= train.max_skipped_steps or (skipped and step + 1 == job.steps and not self.engine.updates):
+                if skipped >= train.max_skipped_steps or (
+                    skipped and step + 1 == job.steps and not self.engine.updates
+                ):
                     raise TrainingError(
                         f"the loss or its gradient was not finite for {skipped} steps in a row, up to step {step + 1}. "
                         f"Any checkpoint in {job.folder} is intact. Lower optim.lr and start a new run"
@@ -105,6 +118,8 @@ class Run:
             if self.log:
                 self._uploads.append(self._uploader.submit(self.log.upload))
             self._finish_uploads()
+        dist.barrier()
+        self.report(self._reported)  # only now, since a sweep may end the run on hearing it
 
     def _take_step(self, step: int, batches: list[Batch]) -> bool:
         job, train, done = self.job, self.job.train, step + 1
@@ -121,7 +136,9 @@ class Run:
         validates = bool(train.validate_every) and (last or done % (train.validate_every or 1) == 0)
         scores = self._export(done, validates) if last or validates else {}
         if last or validates or not applied or done % train.log_every == 0 or step == 0:
-            values: dict[str, Any] = dict(zip(terms, sum_over_ranks(torch.stack(list(terms.values()))).tolist(), strict=True))
+            values: dict[str, Any] = dict(
+                zip(terms, sum_over_ranks(torch.stack(list(terms.values()))).tolist(), strict=True)
+            )
             values |= self.recipe.diagnostics() | {f"val_{name}": score for name, score in scores.items()}
             values |= rates | {"skipped": not applied} | self.waits
             if train.log_keys:
@@ -129,8 +146,10 @@ class Run:
                 dist.all_gather_object(keys, [key for batch in batches for key in batch.keys])
                 values["keys"] = [key for own in keys for key in own]
             self._record(done, values)
-            if validates:
-                self.report({"step": done} | {key: value for key, value in values.items() if isinstance(value, float)})
+            self._reported = {"step": done, "percent": 100 * done / job.steps}
+            self._reported |= {key: value for key, value in values.items() if isinstance(value, float)}
+            if validates and not last:
+                self.report(self._reported)
         return applied
 
     def _record(self, step: int, values: dict[str, Any]) -> None:
@@ -175,4 +194,3 @@ class Run:
 
 def train(job: Job, report: Report = lambda _: None) -> None:
     Run(job, report).train()
-    dist.barrier()

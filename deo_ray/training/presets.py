@@ -47,7 +47,10 @@ def apply_settings(config: DictConfig, settings: dict[str, Any]) -> Any:
         if key not in known:
             near = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")]
             near = near or difflib.get_close_matches(key, known, 3)
-            raise InputError(f"unknown key {key!r}. " + (f"Did you mean {' or '.join(near)}?" if near else f"The keys are: {', '.join(known)}"))
+            raise InputError(
+                f"unknown key {key!r}. "
+                + (f"Did you mean {' or '.join(near)}?" if near else f"The keys are: {', '.join(known)}")
+            )
         if isinstance(known[key], list) and isinstance(value, str):
             value = [entry.strip() for entry in value.split(",")]
         try:

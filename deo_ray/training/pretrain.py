@@ -12,12 +12,13 @@ from deo_ray.data.shards import Shards
 from deo_ray.errors import InputError
 from deo_ray.models.backbone import STUDENTS, Student
 from deo_ray.models.bundle import open_bundle
-from deo_ray.models.card import OPTICAL, ModelCard
+from deo_ray.models.card import OPTICAL, PHOTOGRAPH, ModelCard
 from deo_ray.models.heads import build_backbone
 from deo_ray.models.teachers import OpticalTeacher, RadioTeacher, TimmTeacher
 from deo_ray.models.weights import absolute_source, load_timm_vit
 from deo_ray.recipes.base import Recipe
 from deo_ray.recipes.pretrain import Method, Pretraining
+from deo_ray.recipes.probes import PROBES
 from deo_ray.training import probing
 from deo_ray.training.config import require
 from deo_ray.training.job import Job
@@ -45,7 +46,13 @@ class TeacherConfig:
     def load(self) -> OpticalTeacher:
         if self.name.startswith("radio"):
             try:
-                radio = torch.hub.load("NVlabs/RADIO", "radio_model", version=self.weights or self.name, trust_repo=True, skip_validation=True)
+                radio = torch.hub.load(
+                    "NVlabs/RADIO",
+                    "radio_model",
+                    version=self.weights or self.name,
+                    trust_repo=True,
+                    skip_validation=True,
+                )
             except Exception as error:
                 raise InputError(f"cannot load {self.name} through torch.hub: {error}") from error
             return RadioTeacher(radio, self.size)
@@ -76,14 +83,16 @@ class PretrainJob(Method, Job):
 
     def check(self, shards: Shards) -> None:
         if not self.is_multispectral(shards):
-            require(self.loss.distils, "RGB imagery trains only through the optical teacher, and loss.a1, a2 and a3 are all 0")
+            require(
+                self.loss.distils,
+                "RGB imagery trains only through the optical teacher, and loss.a1, a2 and a3 are all 0",
+            )
             say("RGB only: training the optical path alone")
         self.student.init = self.student.init and storage.absolute(self.student.init)
         self.teacher.weights = self.teacher.weights and absolute_source(self.teacher.weights)
         if self.train.validate_every:
-            probing.check_labelled(shards)
             require(self.data.validation is not None, "train.validate_every needs data.validation")
-            self.validation_rows(shards)
+            probing.check_labelled(self.validation_set(shards)[0])
         if self.student.init:
             self.load_student()
         if self.loss.distils:
@@ -92,7 +101,9 @@ class PretrainJob(Method, Job):
     def load_student(self) -> Student:
         if self.student.init:
             student = open_bundle(self.student.init).model
-            require(isinstance(student, Student), f"student.init must be a DEO backbone, and {self.student.init} is not")
+            require(
+                isinstance(student, Student), f"student.init must be a DEO backbone, and {self.student.init} is not"
+            )
         else:
             student = build_backbone(replace(STUDENTS[self.student.size]))
         if self.student.stochastic_depth is not None:
@@ -104,7 +115,25 @@ class PretrainJob(Method, Job):
         student = self.load_student()
         with torch.random.fork_rng(devices=[]):  # the student's first weights do not depend on which teacher it has
             teacher = self.teacher.load() if self.loss.distils else None
-        return Pretraining(student, teacher, Method(self.views, self.loss, self.projection), self.is_multispectral(shards))
+        return Pretraining(
+            student, teacher, Method(self.views, self.loss, self.projection), self.is_multispectral(shards)
+        )
 
-    def validate(self, recipe: Recipe, model: nn.Module, card: ModelCard, shards: Shards, device: torch.device) -> dict[str, float]:
-        return probing.quick_probe(model, card, shards, self.data.splits, self.validation_rows(shards), device)
+    def scores(self) -> tuple[str, ...]:
+        return tuple(PROBES)
+
+    def baselines(self, shards: Shards) -> dict[str, dict[str, float]]:
+        if not self.loss.distils:
+            return super().baselines(shards)
+        teacher = self.teacher.load()
+        as_photograph = ModelCard("backbone", {}, [PHOTOGRAPH], 0)
+        size = self.teacher.size or self.views.global_size
+        alone = probing.quick_probe(
+            lambda rgb: teacher(rgb).vector, as_photograph, *self.validation_set(shards), torch.device("cpu"), size
+        )
+        return super().baselines(shards) | {"the teacher alone, on RGB": alone}
+
+    def validate(
+        self, recipe: Recipe, model: nn.Module, card: ModelCard, shards: Shards, device: torch.device
+    ) -> dict[str, float]:
+        return probing.quick_probe(model, card, *self.validation_set(shards), device)

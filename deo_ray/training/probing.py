@@ -1,13 +1,13 @@
 """Scoring a bare backbone by how well its frozen features separate the labelled classes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from deo_ray.classes import UNLABELLED
 from deo_ray.data.shards import Shards
@@ -17,6 +17,7 @@ from deo_ray.models.card import InputProfile, ModelCard
 from deo_ray.recipes import probes
 
 QUICK_PROBE_SAMPLES = 2000
+Encoder = Callable[[Tensor], Tensor]  # images to one vector each
 
 
 def check_labelled(shards: Shards) -> None:
@@ -26,16 +27,23 @@ def check_labelled(shards: Shards) -> None:
 
 @torch.no_grad()
 def vectors(
-    model: nn.Module, profile: InputProfile, shards: Shards, rows: np.ndarray, device: torch.device, size: int | None = None
+    model: Encoder,
+    profile: InputProfile,
+    shards: Shards,
+    rows: np.ndarray,
+    device: torch.device,
+    size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each sample's global vector and class, gathered from all ranks. A mask counts as its commonest class."""
     found = []
     for batch in in_order(shards, own_share(rows), device):
         x, labels = batch.model_inputs(profile)[0], batch.target
-        assert labels is not None
+        labels = torch.zeros(len(x)) if labels is None else labels
         if labels.ndim == 3:
             labels = torch.stack([mask[mask != UNLABELLED].long().bincount().argmax() for mask in labels])
-        found.append((model(F.interpolate(x, (size, size), mode="bilinear") if size else x).float().cpu(), labels.cpu()))
+        found.append(
+            (model(F.interpolate(x, (size, size), mode="bilinear") if size else x).float().cpu(), labels.cpu())
+        )
     if dist.is_initialized():
         by_rank: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(by_rank, found)
@@ -48,15 +56,17 @@ def some_of(rows: np.ndarray, most: int = QUICK_PROBE_SAMPLES) -> np.ndarray:
 
 
 def quick_probe(
-    model: nn.Module, card: ModelCard, shards: Shards, splits: Sequence[str], held: np.ndarray, device: torch.device, size: int | None = None
+    model: Encoder, card: ModelCard, shards: Shards, held: np.ndarray, device: torch.device, size: int | None = None
 ) -> dict[str, float]:
     """Fitted on some of the training samples, and scored on some that training never saw."""
     profile = card.input_for(shards.manifest.bands, shards.manifest.units, shards.url)
-    known, unknown = (vectors(model, profile, shards, some_of(rows), device, size) for rows in (shards.rows(splits), held))
+    known, unknown = (
+        vectors(model, profile, shards, some_of(rows), device, size) for rows in (shards.rows(["train"]), held)
+    )
     return probes.held_out(*known, *unknown)
 
 
-def probe(model: nn.Module, card: ModelCard, shards: Shards, split: str | None, device: torch.device) -> dict[str, Any]:
+def probe(model: Encoder, card: ModelCard, shards: Shards, split: str | None, device: torch.device) -> dict[str, Any]:
     """With a split, fitted on train and scored on it. Without, five folds over every sample."""
     check_labelled(shards)
     profile = card.input_for(shards.manifest.bands, shards.manifest.units, shards.url)

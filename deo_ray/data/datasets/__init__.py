@@ -36,6 +36,10 @@ def read_dataset(name: str, locations: list[storage.Location]) -> Source:
     listing = Listing([storage.absolute(location) for location in locations])
     source = open_vocabulary.coco_stuff(listing, int(seed)) if seed else READERS[name](listing)
     if not source.items:
-        raise InputError(f"{listing.name} has no files in the layout of {name}. See the data sets table in docs/data.md")
+        raise InputError(
+            f"{listing.name} has no files in the layout of {name}. See the data sets table in docs/data.md"
+        )
     classes = source.classes or (source.coding.classes if source.coding else ())
-    return replace(source, dataset=source.dataset or name, classes=classes, items=[listing.stamped(i) for i in source.items])
+    return replace(
+        source, dataset=source.dataset or name, classes=classes, items=[listing.stamped(i) for i in source.items]
+    )

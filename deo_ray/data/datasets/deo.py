@@ -19,11 +19,7 @@ from deo_ray.imagery.polygons import PolygonCoding
 COUNTS = ReadOptions(units=Units.REFLECTANCE, scale=1e-4, offset=0)
 EUROSAT_BANDS = (*(band for band in SENTINEL2 if band != "B8A"), "B8A")
 PASTIS_BANDS = ("B02", "B03", "B04", *MULTISPECTRAL[3:])
-PASTIS_CLASSES = (
-    "background,meadow,soft winter wheat,corn,winter barley,winter rapeseed,spring barley,sunflower,grapevine,beet,"
-    "winter triticale,winter durum wheat,fruits vegetables flowers,potatoes,leguminous fodder,soybeans,orchard,"
-    "mixed cereal,sorghum,void"
-).split(",")
+PASTIS_CLASSES = ["background", "meadow", "soft winter wheat", "corn", "winter barley", "winter rapeseed", "spring barley", "sunflower", "grapevine", "beet", "winter triticale", "winter durum wheat", "fruits vegetables flowers", "potatoes", "leguminous fodder", "soybeans", "orchard", "mixed cereal", "sorghum", "void"]
 CHANGE = ("unchanged", "changed")
 
 
@@ -47,10 +43,14 @@ def fmow(listing: Listing) -> Source:
     for table in listing.matches(r"(train|val|test)(?:_gt)?\.csv"):
         header, *body = read_table(table.string)
         try:
-            columns = [[name.lower() for name in header].index(name) for name in ("category", "location_id", "image_id")]
+            columns = [
+                [name.lower() for name in header].index(name) for name in ("category", "location_id", "image_id")
+            ]
             rows += [(table[1].lower(), *(row[column] for column in columns), table.string) for row in body]
         except (ValueError, IndexError):
-            raise InputError(f"{table.string} needs the columns category, location_id and image_id in every row") from None
+            raise InputError(
+                f"{table.string} needs the columns category, location_id and image_id in every row"
+            ) from None
     classes = sorted({row[1] for row in rows})
     items = []
     for split, category, location, image, table in rows:
@@ -80,7 +80,11 @@ def sen1floods11(listing: Listing) -> Source:
     for split, name in (("train", "train"), ("val", "valid"), ("test", "test")):
         for row in read_table(listing.one(rf"flood_{name}_data\.csv")):
             chip = row[0].partition("_S1Hand")[0]
-            items.append(Item(chip, f"{folder}/S2Hand/{chip}_S2Hand.tif", split, labels=f"{folder}/LabelHand/{chip}_LabelHand.tif"))
+            items.append(
+                Item(
+                    chip, f"{folder}/S2Hand/{chip}_S2Hand.tif", split, labels=f"{folder}/LabelHand/{chip}_LabelHand.tif"
+                )
+            )
     coding = simple_coding(("dry", "water"), (0, 1), unlabelled=(-1,))
     return Source(items, "segment", coding=coding, reading=replace(COUNTS, bands=SENTINEL2), size=512, resolution=10)
 
@@ -102,7 +106,11 @@ def pastis(listing: Listing) -> Source:
     for feature in storage.read_json(metadata)["features"]:
         patch, fold = feature["properties"]["ID_PATCH"], feature["properties"]["Fold"]
         split = {4: "val", 5: "test"}.get(fold, "train")
-        items.append(Item(str(patch), f"{folder}/DATA_S2/S2_{patch}.npy", split, labels=f"{folder}/ANNOTATIONS/TARGET_{patch}.npy"))
+        items.append(
+            Item(
+                str(patch), f"{folder}/DATA_S2/S2_{patch}.npy", split, labels=f"{folder}/ANNOTATIONS/TARGET_{patch}.npy"
+            )
+        )
     return Source(items, "segment", tuple(PASTIS_CLASSES), read_arrays=_read_pastis)
 
 
@@ -122,6 +130,10 @@ def oscd(listing: Listing) -> Source:
         if match[2] not in cities:
             raise InputError(f"{match.string} has no images: {listing.name} lacks {match[2]}/imgs_1_rect")
         folder = cities[match[2]]
-        items.append(Item(match[2], f"{folder}/imgs_1_rect", match[1].lower(), labels=match.string, after=f"{folder}/imgs_2_rect"))
+        items.append(
+            Item(
+                match[2], f"{folder}/imgs_1_rect", match[1].lower(), labels=match.string, after=f"{folder}/imgs_2_rect"
+            )
+        )
     coding = replace(simple_coding(CHANGE, (0, 1)), index_of={value: int(value > 0) for value in range(256)})
     return Source(items, "change", coding=coding, reading=COUNTS, size=96, resolution=10)

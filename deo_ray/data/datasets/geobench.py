@@ -36,7 +36,10 @@ SETS = {
     ),
     # Its 8-bit stretch is unpublished. 255 is taken as the reflectance that true-colour pictures draw as white.
     "m-sa-crop-type": GeoBenchSet(
-        REFLECTANCE, 0.3 / 255, 10, "no data,lucerne,pasture,fallow,wine grapes,weeds,small-grain grazing,wheat,canola,rooibos"
+        REFLECTANCE,
+        0.3 / 255,
+        10,
+        "no data,lucerne,pasture,fallow,wine grapes,weeds,small-grain grazing,wheat,canola,rooibos",
     ),
     "m-nz-cattle": GeoBenchSet(DISPLAY, 1 / 255, 0.1, "background,cattle"),
     "m-bigearthnet": GeoBenchSet(REFLECTANCE, 1e-4, 10, 43, multilabel=True),
@@ -83,10 +86,15 @@ def _read_sample(name: str, item: Item) -> Sample:
     except (OSError, StopIteration, ValueError, KeyError, TypeError, SyntaxError, pickle.UnpicklingError) as error:
         raise InputError(f"{item.image} is not a GEO-Bench sample: {error!r}") from None
     # m-so2sat numbers its radar bands too: "01 - VH.Real".
-    named = {band: values for key, values in arrays.items() if not re.search(r"V[HV]\.", key) and (band := find_band(key))}
+    named = {
+        band: values for key, values in arrays.items() if not re.search(r"V[HV]\.", key) and (band := find_band(key))
+    }
     bands = [_TRUE_EUROSAT_BAND[band] for band in named] if name == "m-eurosat" else list(named)
     finest = max((values.shape for values in named.values()), default=(0, 0))
-    planes = [np.kron(v, np.ones(np.floor_divide(finest, v.shape), v.dtype)) if v.shape != finest else v for v in named.values()]
+    planes = [
+        np.kron(v, np.ones(np.floor_divide(finest, v.shape), v.dtype)) if v.shape != finest else v
+        for v in named.values()
+    ]
     if not planes or any(plane.shape != finest for plane in planes):
         raise InputError(f"{item.image} has no optical bands on one grid")
     pixels = array_pixels(item.image, np.stack(planes), bands, spec.units, spec.scale)
@@ -119,4 +127,6 @@ def read(listing: Listing, name: str | None = None) -> Source:
     named = isinstance(spec.classes, str)
     classes = str(spec.classes).split(",") if named else [f"class {index}" for index in range(int(spec.classes))]
     task: Any = "segment" if named else "classify"
-    return Source(items, task, tuple(classes), multilabel=spec.multilabel, dataset=name, read_arrays=partial(_read_sample, name))
+    return Source(
+        items, task, tuple(classes), multilabel=spec.multilabel, dataset=name, read_arrays=partial(_read_sample, name)
+    )

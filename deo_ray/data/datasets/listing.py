@@ -48,5 +48,7 @@ class Listing:
     def stamped(self, item: Item) -> Item:
         """The item with the size and version of its files."""
         urls = [url for url in (item.image, item.labels, item.after, item.sharp) if url]
-        entries = [e for url in urls for e in ([self.files[url]] if url in self.files else storage.list_files(url).values())]
+        entries = [
+            e for url in urls for e in ([self.files[url]] if url in self.files else storage.list_files(url).values())
+        ]
         return replace(item, size=sum(entry["size"] for entry in entries), version=str(entries))

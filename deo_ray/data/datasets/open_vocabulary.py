@@ -25,8 +25,8 @@ ISPRS = replace(
     simple_coding(list(ISPRS_COLOURS), [colour_value(*colour) for colour in ISPRS_COLOURS.values()], unlabelled=(0,)),
     threshold_colours=True,
 )
-POTSDAM_HELD_OUT = "2_13 2_14 3_13 3_14 4_13 4_14 4_15 5_13 5_14 5_15 6_13 6_14 6_15 7_13".split()
-VAIHINGEN_HELD_OUT = "2 4 6 8 10 12 14 16 20 22 24 27 29 31 33 35 38".split()
+POTSDAM_HELD_OUT = ["2_13", "2_14", "3_13", "3_14", "4_13", "4_14", "4_15", "5_13", "5_14", "5_15", "6_13", "6_14", "6_15", "7_13"]
+VAIHINGEN_HELD_OUT = ["2", "4", "6", "8", "10", "12", "14", "16", "20", "22", "24", "27", "29", "31", "33", "35", "38"]
 # Each name with its pixel value, which is its id in labels.txt less one.
 COCO_SUBSET = (
     "bicycle 1,car 2,motorcycle 3,airplane 4,bus 5,train 6,truck 7,boat 8,bridge 94,building 95,bush 96,dirt 110,"
@@ -39,18 +39,24 @@ COCO_UNUSED = (11, 25, 28, 29, 44, 65, 67, 68, 70, 82, 90)
 
 
 def _benchmark(items: list[Item], coding: MaskCoding, size: int, background: str | None) -> Source:
-    return Source(items, "segment", coding=coding, size=size, resize=SCORED_SIZE, background=background, label_overlap=True)
+    return Source(
+        items, "segment", coding=coding, size=size, resize=SCORED_SIZE, background=background, label_overlap=True
+    )
 
 
 def _isprs(images: dict[str, str], masks: dict[str, str], held_out: list[str]) -> Source:
     if missing := [url for area, url in images.items() if area not in masks]:
         raise InputError(f"{missing[0]} has no label file. Unpack the complete ground truth beside the images")
-    items = [Item(area, url, "val" if area in held_out else "train", labels=masks[area]) for area, url in images.items()]
+    items = [
+        Item(area, url, "val" if area in held_out else "train", labels=masks[area]) for area, url in images.items()
+    ]
     return _benchmark(items, ISPRS, 1000, "clutter")
 
 
 def potsdam(listing: Listing) -> Source:
-    masks = listing.by_group(r"top_potsdam_(\d+_\d+)_label_noBoundary\.tif") | listing.by_group(r"top_potsdam_(\d+_\d+)_label\.tif")
+    masks = listing.by_group(r"top_potsdam_(\d+_\d+)_label_noBoundary\.tif") | listing.by_group(
+        r"top_potsdam_(\d+_\d+)_label\.tif"
+    )
     return _isprs(listing.by_group(r"top_potsdam_(\d+_\d+)_RGB\.tif"), masks, POTSDAM_HELD_OUT)
 
 
@@ -66,7 +72,7 @@ def loveda(listing: Listing) -> Source:
         Item(f"{m[1]}/{m[2]}/{m[3]}", m.string, m[1].lower(), labels=m.string.replace("/images_png/", "/masks_png/"))
         for m in listing.matches(r"(Train|Val)/(Urban|Rural)/images_png/(\d+)\.png")
     ]
-    coding = simple_coding("background building road water barren tree farm".split(), range(1, 8), unlabelled=(0,))
+    coding = simple_coding(["background", "building", "road", "water", "barren", "tree", "farm"], range(1, 8), unlabelled=(0,))
     return _benchmark(items, coding, 1024, "background")
 
 
@@ -74,7 +80,9 @@ def openearthmap(listing: Listing) -> Source:
     """The lists also name images from xBD, which the download lacks. Regions with no images are left out."""
     images = listing.by_group(r"[^/]+/images/([^/]+)\.tif")
     regions = {name.rpartition("_")[0] for name in images}
-    from_xbd = {cell.lower() for table in listing.matches(r"xbd_files\.csv") for row in read_table(table.string) for cell in row}
+    from_xbd = {
+        cell.lower() for table in listing.matches(r"xbd_files\.csv") for row in read_table(table.string) for cell in row
+    }
     items = []
     for split in ("train", "val"):
         table = listing.one(rf"{split}\.txt")
@@ -83,7 +91,7 @@ def openearthmap(listing: Listing) -> Source:
             if name in images or (region in regions and f"{name}.tif" not in from_xbd):
                 image = images.get(name, f"{storage.parent(table)}/{region}/images/{name}.tif")
                 items.append(Item(name, image, split, labels=re.sub("/images/(?=[^/]+$)", "/labels/", image)))
-    coding = simple_coding("unknown barren grass pavement road tree water cropland building".split(), range(9))
+    coding = simple_coding(["unknown", "barren", "grass", "pavement", "road", "tree", "water", "cropland", "building"], range(9))
     return _benchmark(items, coding, 2048, "unknown")
 
 
@@ -92,8 +100,15 @@ def coco_stuff(listing: Listing, seed: int | None = None) -> Source:
     names = {int(value): name for name, _, value in (entry.rpartition(" ") for entry in COCO_SUBSET.split(","))}
     if seed is not None:
         lines = re.findall(r"(\d+):\s*(.+?)\s*$", storage.read_text(listing.one(r"labels\.txt")), re.MULTILINE)
-        every = {int(n) - 1: name.removesuffix("-other").replace("-", " ") for n, name in lines if int(n) and int(n) - 1 not in COCO_UNUSED}
-        names = {value: every[value] for value in sorted(np.random.default_rng(seed).choice(list(every), len(names), replace=False).tolist())}
+        every = {
+            int(n) - 1: name.removesuffix("-other").replace("-", " ")
+            for n, name in lines
+            if int(n) and int(n) - 1 not in COCO_UNUSED
+        }
+        names = {
+            value: every[value]
+            for value in sorted(np.random.default_rng(seed).choice(list(every), len(names), replace=False).tolist())
+        }
     masks = listing.by_group(r"((?:train|val)2017/\d+)\.png")
     items = [
         Item(m[1], m.string, m[2].lower(), labels=masks.get(m[1].lower(), m.string[:-3] + "png"))

@@ -1,0 +1,3 @@
+from deo_ray.cli import main
+
+main()

@@ -1,0 +1,189 @@
+"""map, map-batch and embed."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated
+
+from typer import Argument, Option
+
+from deo_ray.cli import options as o
+from deo_ray.errors import InputError
+
+After = Annotated[str | None, Option(help="For a change model: the later scene, which is warped onto the first.")]
+Overlap = Annotated[float, Option(help="The share of a tile that its neighbour covers too.")]
+Resolution = Annotated[float | None, Option(help="Metres a pixel that the model sees, in place of the bundle's.")]
+Resample = Annotated[bool, Option(help="Bring the scene to the model's resolution.")]
+
+
+def map_(
+    model: o.Model,
+    source: o.Scene,
+    destination: o.Destination,
+    after: After = None,
+    classes: o.PromptedClasses = None,
+    threshold: o.Threshold = None,
+    vectors: Annotated[str | None, Option(help="Polygons, as .gpkg or .geojson.")] = None,
+    confidence: Annotated[str | None, Option(help="The top class's probability in percent, as .tif.")] = None,
+    stac: Annotated[str | None, Option(help="A STAC item, as .json.")] = None,
+    preview: Annotated[str | None, Option(help="A picture with a legend, as .png.")] = None,
+    cost_maps: Annotated[
+        str | None, Option(help="CAFe-DINO's cost maps before and after aggregation, as .png.")
+    ] = None,
+    overlap: Overlap = 0.25,
+    resolution: Resolution = None,
+    resample: Resample = True,
+    low_precision: o.LowPrecision = False,
+    bands: o.Bands = None,
+    units: o.UnitsOption = None,
+    scale: o.Scale = None,
+    offset: o.Offset = None,
+    mask_clouds: o.MaskClouds = False,
+    crs: o.Crs = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Map one scene into a cloud-optimised GeoTIFF on its own grid."""
+    from deo_ray.console import progress_bar, say
+    from deo_ray.mapping.maps import map_scene
+    from deo_ray.mapping.options import Extras, MapOptions
+    from deo_ray.models.bundle import best_device, open_bundle
+
+    options = MapOptions(
+        o.typed_list(classes),
+        threshold,
+        overlap,
+        resolution,
+        resample,
+        o.reading(bands, units, scale, offset, mask_clouds, crs),
+    )
+    extras, bundle = (
+        Extras(confidence, vectors, stac, preview, cost_maps),
+        open_bundle(model, best_device(), low_precision),
+    )
+    with progress_bar("Mapping") as advance:
+        result = map_scene(
+            bundle, source, destination, options, after=after, extras=extras, overwrite=overwrite, advance=advance
+        )
+    for note in result.notes:
+        say(note)
+    rows = (
+        [c["id"], c["name"], f"{c['pixels']:,}", None if c["hectares"] is None else f"{c['hectares']:,.2f}"]
+        for c in result.summary()["classes"]
+    )
+    o.print_table(["value", "class", "pixels", "hectares"], rows)
+    print(f"wrote {', '.join(result.files.values())}")
+
+
+def map_batch(
+    model: o.Model,
+    places: Annotated[
+        list[str], Argument(metavar="SRC... DEST", help="Scenes, folders or prefixes; then the folder for the maps.")
+    ],
+    after: Annotated[
+        str | None, Option(help="For a change model: a folder of later scenes, named like the earlier.")
+    ] = None,
+    classes: o.PromptedClasses = None,
+    threshold: o.Threshold = None,
+    outputs: Annotated[str | None, Option(help="Any of confidence,vectors,stac,preview.")] = None,
+    overlap: Overlap = 0.25,
+    resolution: Resolution = None,
+    resample: Resample = True,
+    low_precision: o.LowPrecision = False,
+    bands: o.Bands = None,
+    units: o.UnitsOption = None,
+    scale: o.Scale = None,
+    offset: o.Offset = None,
+    mask_clouds: o.MaskClouds = False,
+    crs: o.Crs = None,
+    workers: o.Workers = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Map many scenes on Ray. A rerun does only what is missing or was made with other settings."""
+    from deo_ray import storage
+    from deo_ray.console import say
+    from deo_ray.distributed.batch import map_tasks
+    from deo_ray.distributed.cluster import lasting
+    from deo_ray.mapping.batch import plan_tasks
+    from deo_ray.mapping.options import MapOptions
+    from deo_ray.models.bundle import read_card
+
+    if len(places) < 2:
+        raise InputError("give the model, the scenes and the destination: deo-ray map-batch MODEL SRC... DEST")
+    options = MapOptions(
+        o.typed_list(classes),
+        threshold,
+        overlap,
+        resolution,
+        resample,
+        o.reading(bands, units, scale, offset, mask_clouds, crs),
+    )
+    card, destination = read_card(model), lasting(places[-1])
+    options.prompts_for(card.kind, after is not None)
+    tasks = plan_tasks(
+        card.weights_sha256 + "-low" * low_precision,
+        places[:-1],
+        destination,
+        options,
+        o.typed_list(outputs) or (),
+        after,
+    )
+    waiting = [task for task in tasks if overwrite or not task.is_done()]
+    counts = Counter({"skipped": len(tasks) - len(waiting)})
+    results = map_tasks(
+        storage.absolute(model), waiting, options, overwrite=overwrite, workers=workers, low_precision=low_precision
+    )
+    for task, result in results if waiting else ():
+        counts[result["status"]] += 1
+        say(
+            f"[{counts.total()}/{len(tasks)}] {task.key}: {result.get('error') or '; '.join([result['status'], *result['notes']])}"
+        )
+    print(f"{destination}: {counts['done']} mapped, {counts['skipped']} already done, {counts['failed']} failed")
+    if counts["failed"]:
+        raise InputError(f"{counts['failed']} of {len(tasks)} scenes failed. Each one's .result.json has its cause")
+
+
+def job_arguments(words: Sequence[str]) -> list[str]:
+    """jobs/map.py takes map-batch's arguments, or key=value like the other jobs: model=, src=, dest= and any option."""
+    places: dict[str, list[str]] = {"model": [], "src": [], "dest": []}
+    rest: list[str] = []
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not (equals and key.isidentifier()):
+            rest.append(word)
+        elif key in places:
+            places[key].append(value)
+        else:
+            option = key.replace("_", "-")
+            rest += {"true": [f"--{option}"], "false": ["--no-resample"] * (key == "resample")}.get(
+                value.lower(), [f"--{option}={value}"]
+            )
+    return ["map-batch", *places["model"], *places["src"], *places["dest"], *rest]
+
+
+def embed(
+    model: o.Model,
+    source: o.Scene,
+    destination: o.Destination,
+    overlap: Overlap = 0.25,
+    resolution: Resolution = None,
+    resample: Resample = True,
+    bands: o.Bands = None,
+    units: o.UnitsOption = None,
+    scale: o.Scale = None,
+    offset: o.Offset = None,
+    mask_clouds: o.MaskClouds = False,
+    crs: o.Crs = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Write a georeferenced raster of a backbone's features."""
+    from deo_ray.console import progress_bar, say
+    from deo_ray.mapping.embeddings import embed_scene
+    from deo_ray.mapping.options import MapOptions
+
+    options = MapOptions(
+        None, None, overlap, resolution, resample, o.reading(bands, units, scale, offset, mask_clouds, crs)
+    )
+    with progress_bar("Embedding") as advance:
+        notes = embed_scene(model, source, destination, options, overwrite=overwrite, advance=advance)
+    for note in notes:
+        say(note)
+    print(f"wrote {destination}")

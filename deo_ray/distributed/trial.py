@@ -1,0 +1,27 @@
+"""One trial's driver: a real Ray Train run, or a replay of one that is already over."""
+
+from typing import Any
+
+from ray import tune
+
+
+def run_trial(config: dict[str, Any], plan: Any) -> None:
+    from ray.tune.integration.ray_train import TuneReportCallback
+
+    from deo_ray.distributed.train import fit, is_finished
+    from deo_ray.training.logs import read_metrics
+
+    job, trial = plan.trial_for(config)
+    curve = trial.curve
+    if not trial.is_over:
+        if not is_finished(job):
+            fit(job, [TuneReportCallback()])
+            return
+        # It finished while no driver was listening.
+        rows = [
+            row | {"percent": 100 * row["step"] / job.steps} for row in read_metrics(job.folder) if plan.metric in row
+        ]
+        curve = [{key: value for key, value in row.items() if isinstance(value, int | float)} for row in rows]
+    # The searcher and ASHA learn of earlier trials by hearing their results again.
+    for point in curve:
+        tune.report(dict(point))
