@@ -45,7 +45,7 @@ def parent(url: str) -> str:
 
 def filesystem(url: str) -> fsspec.AbstractFileSystem:
     if not is_remote(url):
-        return fsspec.filesystem("file")
+        return fsspec.filesystem("http" if "://" in url else "file")  # a STAC item's assets may be on the web
     # Other processes write while this one reads, so a listing is never reused. Retries are ours alone.
     s3 = fsspec.filesystem(
         "s3",
@@ -79,7 +79,7 @@ def retried(url: str, action: Callable[[], T], patience: float | None = None) ->
         reraise=True,
     )
     try:
-        return attempts(action) if is_remote(url) else action()
+        return attempts(action) if "://" in url else action()
     except DeoRayError:
         raise
     except FileNotFoundError as error:
@@ -215,9 +215,12 @@ def reading(url: str) -> Iterator[Path]:
         yield folder / name(url)
 
 
-def endpoint(url: str) -> str:
-    """The address of the S3 service, from wherever the AWS settings give it."""
-    return retried(url, lambda: filesystem(url).s3.meta.endpoint_url)
+def list_siblings(url: str) -> dict[str, int]:
+    """The size of each object whose name starts like this one's, up to its suffix."""
+    _, _, bucket, key = url.split("/", 3)
+    listing = {"Bucket": bucket, "Prefix": key.rpartition(".")[0] + "." if "." in name(url) else key, "Delimiter": "/"}
+    found = retried(url, lambda: filesystem(url).call_s3("list_objects_v2", **listing))
+    return {f"s3://{bucket}/{entry['Key']}": entry["Size"] for entry in found.get("Contents", [])}
 
 
 def digest(*parts: Any) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import typer
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name, command in {
+COMMANDS: dict[str, Callable[..., None]] = {
     "demo": training.demo,
     "inspect": data.inspect,
     "shard": data.shard,
@@ -35,14 +35,13 @@ for name, command in {
     "map-batch": maps.map_batch,
     "embed": maps.embed,
     "serve": serving.serve,
-}.items():
+}
+for name, command in COMMANDS.items():
     app.command(name)(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    warnings.filterwarnings(
-        "ignore", "Dataset has no geotransform|The given matrix is equal to Affine.identity|'crs' was not provided"
-    )
+    warnings.filterwarnings("ignore", "'crs' was not provided")
     try:
         app(None if arguments is None else list(arguments), prog_name="deo-ray")
     except DeoRayError as error:

@@ -30,8 +30,15 @@ def serve(
     pairs = [entry.partition("=")[::2] for entry in models]
     if not all(url for _, url in pairs) or len(dict(pairs)) < len(pairs):
         raise InputError("give each model its own name: deo-ray serve landcover=runs/segment/model")
-    limits = {"max_upload_mb": max_upload_mb, "max_queue": max_queue}
     config = ServeConfig(
-        dict(pairs), root or [], state, min_replicas, max_replicas, idle_seconds, low_precision=low_precision, **limits
-    )  # type: ignore[arg-type]
+        dict(pairs),
+        root or [],
+        state,
+        min_replicas,
+        max_replicas,
+        idle_seconds,
+        low_precision=low_precision,
+        max_upload_mb=max_upload_mb,
+        max_queue=max_queue,
+    )
     serve_until_stopped(config, host, port)

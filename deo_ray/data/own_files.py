@@ -68,7 +68,7 @@ def _mask_coding(urls: Sequence[str], typed: Sequence[str] | None) -> MaskCoding
 
 def _polygon_coding(urls: Sequence[str], options: LabelOptions, per_image: bool) -> PolygonCoding:
     files = (Polygons(url) for url in urls if storage.exists(url))
-    field, values = options.field, {}
+    field, values = options.field, dict[str, str]()
     for file in files:
         field = field or file.class_field(None)
         values |= {fold(value): value for value in reversed(file.values(field)) if fold(value) not in values}
@@ -121,7 +121,7 @@ def _table_labels(items: Sequence[Item], url: str) -> list[list[str]]:
                 f"{url} has several columns. Title the one with the classes 'class', and the first 'image'"
             )
         columns = slice(named[0], named[-1] + 1) if named else columns
-    classes = defaultdict(list)
+    classes = defaultdict[str, list[str]](list)
     for key, cells in rows[start:]:
         own = [name.strip() for cell in cells[columns] for name in re.split("[|;,]", cell) if name.strip()]
         classes[key if key in names else storage.name(key)] += own

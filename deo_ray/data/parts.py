@@ -1,11 +1,10 @@
 """One process's share of sharding: pieces of scenes in, a tar for each split and a receipt out."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import rasterio
 
 from deo_ray import storage
 from deo_ray.bands import Units
@@ -13,6 +12,7 @@ from deo_ray.classes import UNLABELLED
 from deo_ray.data.source import Item, Sample, Source, read_samples
 from deo_ray.data.tars import TarWriter
 from deo_ray.errors import DeoRayError, InputError
+from deo_ray.imagery.raster import gdal_environment
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Piece:
 class Tally:
     """Sums that add up over pieces."""
 
-    sums: Counter[str] = field(default_factory=Counter)
+    sums: defaultdict[str, Any] = field(default_factory=lambda: defaultdict(int))
     shapes: set[tuple[int, ...]] = field(default_factory=set)
     resolutions: set[float | None] = field(default_factory=set)
 
@@ -55,7 +55,7 @@ class Tally:
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "Tally":
-        sums: Any = Counter({key: np.array(value) for key, value in content["sums"].items()})
+        sums = defaultdict[str, Any](int, {key: np.array(value) for key, value in content["sums"].items()})
         return Tally(sums, set(map(tuple, content["shapes"])), set(content["resolutions"]))
 
 
@@ -65,7 +65,7 @@ def write_part(
     """Gives the receipt, and the cause of failure of each bad file. expected: bands, units and the file that set them."""
     writers: dict[str, TarWriter] = {}
     done, failures, tally = [], {}, Tally()
-    with rasterio.Env(), storage.scratch_folder(f"{destination}/part") as folder:
+    with gdal_environment(), storage.scratch_folder(f"{destination}/part") as folder:
         for piece in pieces:
             own = Tally()
             try:

@@ -90,7 +90,9 @@ def resized(values: np.ndarray, size: int, smooth: bool) -> np.ndarray:
     if values.ndim == 3:
         return np.stack([resized(band, size, smooth) for band in values])
     method = Image.Resampling.BILINEAR if smooth else Image.Resampling.NEAREST
-    return np.rint(Image.fromarray(values.astype(np.float32)).resize((size, size), method)).astype(values.dtype)
+    return (
+        np.asarray(Image.fromarray(values.astype(np.float32)).resize((size, size), method)).round().astype(values.dtype)
+    )
 
 
 def _resized_sample(sample: Sample, size: int) -> Sample:

@@ -16,7 +16,7 @@ GROUND = {
     "water": ((350, 600, 750, 320, 280, 260, 230, 210, 90, 60), 6.0, 0.04),
     "forest": ((400, 680, 560, 850, 2200, 2700, 2700, 3000, 1300, 560), 1.0, 0.18),
     "cropland": ((950, 1150, 850, 1400, 2300, 2700, 2700, 2950, 2200, 1350), 5.0, 0.14),
-    "built-up": ((1500, 1400, 1350, 1600, 1900, 2100, 2100, 2200, 2200, 1900), 0.7, 0.3),
+    "built-up": ((1300, 1150, 1000, 1600, 1900, 2100, 2100, 2200, 2200, 1900), 0.7, 0.3),
 }
 CLASSES = tuple(GROUND)
 
@@ -26,8 +26,8 @@ def synthetic_scene(seed: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     random = np.random.default_rng(seed)
 
     def field(grain: float) -> np.ndarray:
-        values = gaussian_filter(random.standard_normal((size, size)), grain, mode="wrap")
-        return values / values.std()
+        values = gaussian_filter(random.standard_normal((size, size)), min(grain, size / 8), mode="wrap")
+        return (values - values.mean()) / values.std()
 
     classes = np.stack([field(36) + 0.08 * field(5) for _ in GROUND]).argmax(0)
     image = np.zeros((len(MULTISPECTRAL), size, size))

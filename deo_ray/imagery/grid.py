@@ -69,7 +69,7 @@ class Grid:
     def coarser(self, factor: float, width: int, height: int) -> "Grid":
         """A grid with the same origin and cells of factor x factor pixels."""
         gcps = tuple(type(p)(p.row / factor, p.col / factor, p.x, p.y, p.z) for p in self.gcps)
-        transform = self.transform if gcps else self.transform * Affine.scale(factor)
+        transform = self.transform if gcps else self.transform @ Affine.scale(factor)
         return replace(self, width=width, height=height, transform=transform, gcps=gcps)
 
     def blocks(self, height: int, width: int) -> Iterator[Window]:
@@ -79,7 +79,7 @@ class Grid:
 
     def lonlat(self, columns: Any, rows: Any) -> tuple[np.ndarray, np.ndarray]:
         assert self.crs is not None
-        x, y = self.placement * (np.asarray(columns, float), np.asarray(rows, float))
+        x, y = self.placement @ (np.asarray(columns, float), np.asarray(rows, float))
         longitude, latitude = transformer(self.crs.wkt, "EPSG:4326").transform(x, y)
         return np.asarray(longitude), np.asarray(latitude)
 
@@ -105,7 +105,7 @@ class Grid:
         if not self.is_on_earth:
             return
         assert self.crs is not None
-        x, y = self.placement * (np.array([0.5, self.width - 0.5]), np.array([0.5, self.height - 0.5]))
+        x, y = self.placement @ (np.array([0.5, self.width - 0.5]), np.array([0.5, self.height - 0.5]))
         off_the_globe = self.crs.is_geographic and (np.abs(y).max() > 90.001 or np.abs(x).max() > 360.001)
         if off_the_globe or (self.resolution or 0) < 1e-3:
             raise InputError(

@@ -179,7 +179,9 @@ def _zip_layers(url: str, options: ReadOptions) -> list[Layer]:
         return storage.retried(url, run)
 
     members = [name for name in in_archive(zipfile.ZipFile.namelist) if ".." not in name.split("/")]
-    if options.roots is not None and (masks := [name for name in members if name.lower().endswith((".msk", ".aux"))]):
+    if options.roots is not None and (
+        masks := [name for name in members if name.lower().endswith((".msk", ".ovr", ".aux"))]
+    ):
         raise InputError(f"{url} holds {masks[0]}, and a server opens no such file inside a zip")
     return _product_layers(
         url,

@@ -106,7 +106,7 @@ class Polygons:
         shapes, indices, tree, extent = _placed(self.url, self._version, self.coding, grid.crs.wkt)
         transform = window_transform(window, grid.placement)
         corners = [(0, 0), (window.width, 0), (window.width, window.height), (0, window.height)]
-        footprint = shapely.Polygon([transform * corner for corner in corners])
+        footprint = shapely.Polygon([transform @ corner for corner in corners])
         # Nobody looked at ground beyond the outermost polygons, so it is not background.
         surveyed = self.coding.whole_image or extent.intersects(footprint)
         labels = np.full(

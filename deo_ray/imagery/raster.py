@@ -1,56 +1,51 @@
 """One raster file, local or in S3, read by window onto any grid."""
 
+import contextvars
 import os
-import time
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import numpy as np
 import rasterio
 from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
-from rasterio.errors import CRSError, RasterioError
+from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
+from rasterio.session import DummySession
 from rasterio.vrt import WarpedVRT
 from rasterio.windows import Window
 
 from deo_ray import storage
-from deo_ray.errors import InputError, StorageError
+from deo_ray.bands import find_band
+from deo_ray.errors import InputError
 from deo_ray.imagery.grid import Grid
 from deo_ray.imagery.options import ReadOptions
+from deo_ray.imagery.remote import RemoteFiles
 
 T = TypeVar("T")
 RASTER_SUFFIXES = (".tif", ".tiff", ".jp2", ".png", ".jpg", ".jpeg")
 PLAIN_DRIVERS = ["GTiff", "JP2OpenJPEG", "PNG", "JPEG"]  # none of these can point at other files or hosts
 GDAL_ERRORS = (RasterioError, CPLE_BaseError)
+# rasterio keeps remote files in context variables, and a file is opened in one thread and read in another.
+_IMPORT_CONTEXT = contextvars.copy_context()
 
+warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)  # plain pictures are welcome
 for _name, _value in {
     "GDAL_CACHEMAX": "256",  # megabytes; GDAL's default grows with the machine
     "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",  # listing a folder of thousands of chips costs more than reading one
     "GDAL_ERROR_ON_LIBJPEG_WARNING": "TRUE",  # otherwise a truncated JPEG reads as grey
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",  # that path reads a truncated PNG without complaint
-    "CPL_VSIL_CURL_NON_CACHED": "/vsis3/",  # an object may be replaced while a server runs
 }.items():
     os.environ.setdefault(_name, _value)
 
 
-def gdal_path(url: str) -> str:
-    if url.startswith(("https://", "http://")):
-        return f"/vsicurl/{url}"
-    if not storage.is_remote(url):
-        return url
-    # GDAL would go to Amazon whatever endpoint the AWS settings name.
-    endpoint = urlsplit(storage.endpoint(url))
-    if not endpoint.netloc.endswith(".amazonaws.com"):
-        os.environ.update(
-            AWS_S3_ENDPOINT=endpoint.netloc + endpoint.path.rstrip("/"),
-            AWS_HTTPS="YES" if endpoint.scheme == "https" else "NO",
-            AWS_VIRTUAL_HOSTING="FALSE",
-        )
-    return "/vsis3/" + url.removeprefix("s3://")
+def gdal_environment() -> AbstractContextManager[Any]:
+    """rasterio's default would build an AWS session each time, which is slow and which nothing here uses."""
+    return nullcontext() if rasterio.env.hasenv() else rasterio.Env(session=DummySession())
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -65,57 +60,63 @@ class Raster:
         self.name = f"{url}/{member}" if member else url
         self._dataset: DatasetReader | None = None
         self._warped: tuple[Grid, WarpedVRT] | None = None
+        self._remote: RemoteFiles | None = None
+        self._handles = ExitStack()
+        self._context = _IMPORT_CONTEXT.copy()
 
     def close(self) -> None:
-        if self._warped:
-            self._warped[1].close()
-        if self._dataset:
-            self._dataset.close()
-        self._dataset = self._warped = None
+        self._context.run(self._handles.close)
+        self._dataset = self._warped = self._remote = None
 
     def _open(self) -> DatasetReader:
         if self._dataset is None:
-            path, confined = gdal_path(self.url), self.options.roots is not None
+            path, confined = self.url, self.options.roots is not None
+            if confined:
+                self._check_sidecars()
+            if "://" in path:
+                self._remote = RemoteFiles(path)
+                path = self._handles.enter_context(self._remote.registered())
             drivers = ["VRT"] if path.lower().endswith(".vrt") and not confined else PLAIN_DRIVERS
-            # An overview file can be anything that GDAL opens, so a server reads full resolution only.
-            level = {"OVERVIEW_LEVEL": "NONE"} if confined else {}
-            with rasterio.Env(GDAL_PAM_ENABLED=not (confined and self.member)):
-                self._dataset = DatasetReader(
-                    f"/vsizip/{{{path}}}/{self.member}" if self.member else path, driver=drivers, **level
+            path = f"/vsizip/{{{path}}}/{self.member}" if self.member else path
+            self._dataset = dataset = DatasetReader(path, driver=drivers)
+            self._handles.callback(dataset.close)
+            if confined and dataset.tags(ns="OVERVIEWS"):
+                self._dataset = None
+                raise InputError(
+                    f"{self.name} points to another file for its overviews, which a server does not follow"
                 )
+            # Asked now, since GDAL looks for a mask file lazily.
+            self._has_mask = dataset.count > 0 and dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
         return self._dataset
 
-    @cached_property
-    def _allowed(self) -> bool:
-        if (roots := self.options.roots) is not None:
-            for suffix in ("", ".aux.xml", ".aux", ".msk", ".MSK"):
-                storage.check_inside(self.url + suffix, roots)
-            for mask in (self.url + ".msk", self.url + ".MSK"):
-                if storage.exists(mask) and storage.read_bytes(mask, 0, 2) not in (b"II", b"MM"):
-                    raise InputError(f"{mask} is not a TIFF mask")
-        return True
+    def _check_sidecars(self) -> None:
+        """GDAL would open a mask or overview file in any format, even one that points elsewhere."""
+        for suffix in ("", ".aux.xml", ".aux"):
+            storage.check_inside(self.url + suffix, self.options.roots)
+        nearby = storage.list_siblings(self.url) if storage.is_remote(self.url) else None
+        for url in (self.url + suffix for suffix in (".msk", ".MSK", ".ovr", ".OVR")):
+            if storage.exists(url) if nearby is None else url in nearby:
+                with closing(Raster(url, self.options)) as sidecar:
+                    if sidecar.dataset.driver != "GTiff":
+                        raise InputError(f"{url} is not a TIFF")
 
-    def attempt(self, action: Callable[[DatasetReader], T]) -> T:
-        """Run an action on the open file. A failure is retried on a fresh handle, then named; it never reads as nodata."""
-        assert self._allowed
-        deadline, failures = time.monotonic() + storage.retry_seconds(), 0
-        while True:
-            try:
-                return action(self._open())
-            except GDAL_ERRORS as error:
-                self.close()
-                failures += 1
-                cause = str(_root_cause(error))
-                # exists() waits out an outage, so a failure that goes on after it lies in the file.
-                if not self.url.startswith("http") and not storage.exists(self.url):
-                    raise InputError(f"{self.url} does not exist") from None
-                if failures >= (8 if "://" in self.url else 2) or time.monotonic() > deadline:
-                    if "HTTP" in cause or "CURL" in cause:
-                        raise StorageError(f"cannot read {self.name}: {cause}") from error
-                    raise InputError(
-                        f"{self.name} is damaged, or is not a GeoTIFF, JPEG 2000, PNG or JPEG file: {cause}"
-                    ) from error
-                time.sleep(0.02 * 2**failures * ("://" in self.url))
+    def attempt(self, action: Callable[[DatasetReader], T], retries: int = 1) -> T:
+        """Run an action on the open file. A failure is retried, then named; it never reads as nodata."""
+        try:
+            with gdal_environment():
+                result = self._context.run(lambda: action(self._open()))
+        except GDAL_ERRORS as error:
+            failure = self._remote and self._remote.failure
+            self.close()
+            if not failure and retries:
+                return self.attempt(action, retries - 1)
+            if not failure and not storage.exists(self.url):
+                failure = InputError(f"{self.url} does not exist")
+            cause = f"{self.name} is damaged, or is not a GeoTIFF, JPEG 2000, PNG or JPEG file: {_root_cause(error)}"
+            raise failure or InputError(cause) from error
+        if self._remote and self._remote.failure:
+            raise self._remote.failure
+        return result
 
     @property
     def dataset(self) -> DatasetReader:
@@ -134,24 +135,18 @@ class Raster:
     @cached_property
     def alpha(self) -> int | None:
         """The band that holds transparency, unless the user or the file's own description says it is imagery."""
-        from deo_ray.bands import find_band
-
         names = self.options.bands if len(self.options.bands or ()) == self.dataset.count else self.dataset.descriptions
         for index, (colour, name) in enumerate(zip(self.dataset.colorinterp, names or (), strict=False), 1):
             if name == "alpha" or (colour is ColorInterp.alpha and not find_band(name or "")):
                 return index
         return None
 
-    @cached_property
-    def _has_mask(self) -> bool:
-        return self.dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
-
     def same_ground(self, grid: Grid) -> bool:
         """Whether this file and the grid have the same corners, so that at most their pixel sizes differ."""
         own = self.grid
         if own is grid or not (own.is_placed and grid.is_placed):
             return True
-        corners = [(~own.placement * grid.placement) * xy for xy in ((0, 0), (grid.width, 0), (0, grid.height))]
+        corners = [(~own.placement @ grid.placement) @ xy for xy in ((0, 0), (grid.width, 0), (0, grid.height))]
         return own.crs == grid.crs and np.allclose(corners, [(0, 0), (own.width, 0), (0, own.height)], 0, 0.01)
 
     def read(self, indexes: Sequence[int], grid: Grid, window: Window) -> tuple[np.ndarray, np.ndarray | None]:
@@ -189,6 +184,7 @@ class Raster:
                 add_alpha=not tagged,
             )
             self._warped = (grid, warped)
+            self._handles.callback(warped.close)
         warped = self._warped[1]
         alpha = dataset.colorinterp.index(ColorInterp.alpha) + 1 if tagged else warped.count
         values = warped.read([*indexes, alpha], window=window)

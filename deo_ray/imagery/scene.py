@@ -101,10 +101,10 @@ class Scene:
             windows = [grid.whole]
         else:
             # A golden-ratio sequence covers the scene evenly however early it is cut short.
-            places = (0.5 + np.arange(256)[:, None] * [0.7548776662, 0.5698402910]) % 1
+            spots = (0.5 + np.arange(256)[:, None] * [0.7548776662, 0.5698402910]) % 1
             width, height = min(SAMPLE_SIDE, grid.width), min(SAMPLE_SIDE, grid.height)
             windows = [
-                Window(int(x * (grid.width - width)), int(y * (grid.height - height)), width, height) for x, y in places
+                Window(int(x * (grid.width - width)), int(y * (grid.height - height)), width, height) for x, y in spots
             ]
         for window in windows:
             values, covered, some_empty = stored = self._stored(self.bands, grid, window)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import rasterio
 import rasterio.shutil
+from rasterio.session import DummySession
 from rasterio.windows import Window
 
 from deo_ray.errors import StorageError
@@ -76,7 +77,7 @@ class CogWriter:
         }
         try:
             self.file.close()
-            with rasterio.Env(GDAL_PAM_ENABLED=False, GDAL_TIFF_OVR_BLOCKSIZE=self._block):
+            with rasterio.Env(session=DummySession(), GDAL_PAM_ENABLED=False, GDAL_TIFF_OVR_BLOCKSIZE=self._block):
                 rasterio.shutil.copy(
                     self.draft,
                     self.path,

@@ -108,7 +108,7 @@ class _Sweep:
         """The cells that no later row of tiles reaches, and which of them hold data."""
         top, cell = int(self.down.starts[row.index]), self.predictor.cell
         bottom = int(self.down.starts[row.index + 1]) if row.index + 1 < len(self.down.starts) else self.down.length
-        cells = valid.reshape(self.predictor.tile, cell, -1, cell).any((1, 3)) if cell > 1 else valid
+        cells = np.asarray(valid.reshape(self.predictor.tile, cell, -1, cell).any((1, 3))) if cell > 1 else valid
         left = row.left - self.across.starts[row.columns[0]]
         return Window(row.left, top, row.right - row.left, bottom - top), cells[
             : bottom - top, left : left + row.right - row.left

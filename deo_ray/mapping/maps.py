@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from deo_ray.errors import InputError, LimitError
 from deo_ray.imagery.grid import Grid
 from deo_ray.imagery.opening import open_scene
 from deo_ray.imagery.pictures import png_bytes
+from deo_ray.imagery.raster import gdal_environment
 from deo_ray.imagery.scene import Scene, check_pair
 from deo_ray.mapping import previews
 from deo_ray.mapping.cog import CogWriter
@@ -46,8 +48,8 @@ class MapResult:
             self.legend.names,
             self.legend.colours,
             self.pixels,
-            self.hectares or [None] * len(self.pixels),
-            strict=True,
+            self.hectares or repeat(None),
+            strict=False,
         )
         classes = [
             {"id": i, "name": n, "colour": f"#{bytes(c).hex()}", "pixels": p, "hectares": h} for i, n, c, p, h in rows
@@ -186,7 +188,7 @@ def map_scene(
     urls = check_outputs({"map": destination, **asdict(extras or Extras())}, [source, after], overwrite)
     bundle = as_bundle(model)
     card, prompts = bundle.card, options.prompts_for(bundle.card.kind, after is not None)
-    with ExitStack() as stack:
+    with gdal_environment(), ExitStack() as stack:
         scenes = [
             stack.enter_context(open_scene(location, options.reading)) for location in (source, after) if location
         ]

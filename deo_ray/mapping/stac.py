@@ -40,7 +40,7 @@ def stac_item(
 
     assert grid.crs is not None
     corners = [
-        grid.placement * xy for xy in ((0, 0), (0, grid.height), (grid.width, grid.height), (grid.width, 0), (0, 0))
+        grid.placement @ xy for xy in ((0, 0), (0, grid.height), (grid.width, grid.height), (grid.width, 0), (0, 0))
     ]
     x, y = zip(*corners, strict=True)
     item = pystac.Item(

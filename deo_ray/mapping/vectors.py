@@ -67,7 +67,7 @@ def trace(file: Any, band: int, wanted: list[int], strip_pixels: int = STRIP_PIX
         region_of = connected_components(
             coo_array((np.ones(both.sum()), (above[both], len(held) + below[both])), (nodes + 1,) * 2)
         )[1]
-        pieces, value_of = defaultdict(list), {}
+        pieces, value_of = defaultdict[int, list[Any]](list), {}
         new = [(len(held) + n, (values[n], [polygons[n]])) for n in np.flatnonzero(at_top | at_bottom)]
         for node, (value, own) in [*enumerate(held), *new]:
             pieces[region_of[node]] += own
@@ -88,9 +88,7 @@ def _hectares(polygons: np.ndarray, grid: Grid, areas: Hectares) -> np.ndarray:
     from pyproj import Geod
 
     ellipsoid = Geod(ellps="WGS84")
-    placed = shapely.orient_polygons(
-        shapely.transform(shapely.segmentize(polygons, 16), grid.lonlat, interleaved=False)
-    )
+    placed = shapely.orient_polygons(shapely.transform(shapely.segmentize(polygons, 1), grid.lonlat, interleaved=False))
     return np.array([abs(ellipsoid.geometry_area_perimeter(polygon)[0]) for polygon in placed]) / SQUARE_METRES
 
 
@@ -108,7 +106,7 @@ def write_vectors(raster: Path, grid: Grid, legend: Legend, path: Path) -> None:
 
     def place(x: np.ndarray, y: np.ndarray) -> Any:
         if not grid.gcps:
-            return grid.transform * (x, y)
+            return grid.transform @ (x, y)
         with GCPTransformer(list(grid.gcps)) as by_points:
             return by_points.xy(y, x, offset="ul")
 

@@ -58,8 +58,6 @@ def convolve_upsampled(x: Tensor, weight: Tensor, size: Sequence[int]) -> Tensor
 
 
 class UPerNet(nn.Module):
-    reads_child_weights = True
-
     def __init__(self, widths: Sequence[int], width: int, classes: int) -> None:
         super().__init__()
         self.pools = nn.ModuleList(ConvNormReLU(widths[-1], width, 1) for _ in POOLS)

@@ -66,6 +66,10 @@ def on_device(values: np.ndarray, like: Tensor) -> Tensor:
     return (tensor.float() if tensor.is_floating_point() else tensor).to(like.device, non_blocking=True)
 
 
+def full_precision(like: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
+
+
 def sum_over_ranks(values: Tensor) -> Tensor:
     if dist.is_initialized() and dist.get_world_size() > 1:
         values = values.clone()
@@ -126,3 +130,10 @@ class Recipe(nn.Module):
     def hot_modules(self) -> list[nn.Module]:
         """The repeated modules that are worth compiling."""
         return []
+
+    def compile_hot_modules(self, **options: Any) -> None:
+        """Block by block: far quicker to compile than the whole network, and ZeRO's hooks stay outside the graphs."""
+        # One function serves every block, so it has a graph for each stage, shift, view size and number of kept rows.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 512
+        for module in self.hot_modules():
+            module.forward = torch.compile(module.forward, **options)

@@ -12,7 +12,7 @@ from deo_ray.classes import UNLABELLED, Prompts
 from deo_ray.models.cafe.model import CafeDino
 from deo_ray.models.card import IMAGENET, ModelCard, select_bands, to_display
 from deo_ray.recipes import colour
-from deo_ray.recipes.base import Batch, Recipe, Untrained, on_device, twin
+from deo_ray.recipes.base import Batch, Recipe, Untrained, full_precision, on_device, twin
 from deo_ray.recipes.supervised import flipped, pixel_loss
 
 CHANCES = {"brightness": 0.5, "noise": 0.2, "blur": 0.2, "gamma": 0.3, "cut_out": 0.3}
@@ -82,7 +82,7 @@ class CafeTraining(Recipe):
         batch = replace(batch, **{name: _windows(values, corners, side, fill) for name, values, fill in parts})  # type: ignore[arg-type]
         if self.augments:
             batch = flipped(batch, np.c_[np.zeros(len(batch), bool), random[:, 2] < 0.5])
-            with torch.autocast(rgb.device.type, enabled=False):
+            with full_precision(rgb):
                 batch.image = augment(batch.image, random[:, 3:])
         x = IMAGENET.standardise(batch.image).masked_fill_(~batch.valid[:, None], 0)
         logits = self.model(x, self.model.encode_classes(self.names))

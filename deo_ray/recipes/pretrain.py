@@ -1,6 +1,7 @@
 """DEO: a two-stem student that learns from an average of itself and from a frozen optical teacher."""
 
 import copy
+from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from deo_ray.errors import InputError
 from deo_ray.models import card
-from deo_ray.models.backbone import Encoded, Student, initialise_linear
+from deo_ray.models.backbone import Backbone, Encoded, Student, initialise_linear
 from deo_ray.models.heads import build_backbone
 from deo_ray.models.stochastic_depth import draw_kept, kept_rows
 from deo_ray.models.swin import Block
@@ -104,21 +105,20 @@ class Pretraining(Recipe):
             ):
                 if weight:
                     self.heads[name] = ProjectionHead(inputs, hidden, outputs)
-        self._surveyed: tuple[int, Tensor] | None = None
-        self._whole_moment: tuple[int, Tensor] | None = None
-        self._seen: tuple[int, list[Tensor]] = (-1, [])
+        self._surveyed: list[Tensor] = []  # each micro-batch's second moment
+        self._step, self._seen = -1, defaultdict[str, list[Tensor]](list)  # this step's outputs, for their rank
 
     def forward(self, batch: Batch, survey: bool = False) -> dict[str, Tensor]:
+        if batch.step != self._step:
+            self._step, self._surveyed = batch.step, []
+            self._seen.clear()
         views = make_views(batch, self.method.views, self.multispectral)
         if not survey:
             return self.losses(views, batch)
         # The same rows as the second pass keeps, so that both see the same projections.
         encoded = self._encode(views[0], batch, group=0)[0]
         student_z = _by_view(self.heads["multispectral"](encoded.vector), len(batch))
-        moment = self._moment(student_z, self.averaged_projections(views[0]))
-        if self._surveyed and self._surveyed[0] == batch.step:
-            moment = moment + self._surveyed[1]
-        self._surveyed = (batch.step, moment)
+        self._surveyed.append(self._moment(student_z, self.averaged_projections(views[0])))
         return {}
 
     def _encode(self, views: Views, batch: Batch, group: int) -> list[Encoded]:
@@ -151,12 +151,7 @@ class Pretraining(Recipe):
 
     def _coding_rate(self, own: Tensor, batch: Batch) -> Tensor:
         """The rate of the whole batch. The loop weights this part's loss by its share, so its gradient is scaled up."""
-        if not (self._surveyed and self._surveyed[0] == batch.step):
-            whole = sum_over_ranks(own.detach())
-        else:
-            if not (self._whole_moment and self._whole_moment[0] == batch.step):
-                self._whole_moment = (batch.step, sum_over_ranks(self._surveyed[1]))
-            whole = self._whole_moment[1]
+        whole = sum_over_ranks(torch.stack(self._surveyed or [own.detach()]).sum(0))
         moment = whole + (own - own.detach()) * (batch.total / len(batch))
         return losses.coding_rate(moment, batch.total, self.method.loss.eps).float()
 
@@ -175,9 +170,11 @@ class Pretraining(Recipe):
         def project(head: str, stem: int) -> Tensor:
             return self.heads[head](torch.cat([_by_view(sized[stem].vector, images) for sized in encoded]))
 
+        self._seen["feature_rank"].append(encoded[0][0].vector.detach())
         terms: dict[str, tuple[float, Tensor]] = {}
         if averaged_z is not None:
             student_z = project("multispectral", 0)
+            self._seen["projection_rank"].append(student_z[:GLOBAL_VIEWS].detach().flatten(0, 1))
             terms["alignment"] = (-1, losses.alignment(averaged_z, student_z))
             terms["coding_rate"] = (-config.gamma, self._coding_rate(self._moment(student_z, averaged_z), batch))
         if self.masked and views[0].multispectral is not None:
@@ -193,25 +190,22 @@ class Pretraining(Recipe):
                 if weight:
                     tokens = self.heads[name](encoded[0][-1].stages[stage])
                     terms[f"optical_{name}"] = (-weight, losses.patch_alignment(getattr(targets, name), tokens))
-        self._seen = (
-            batch.step,
-            [*(self._seen[1] if self._seen[0] == batch.step else []), encoded[0][0].vector.detach()],
-        )
         total = torch.stack([weight * value for weight, value in terms.values()]).sum()
         return {"loss": total} | {name: value for name, (_, value) in terms.items()}
 
     @torch.no_grad()
     def after_update(self, progress: float) -> None:
         if self.untrained.averaged is not None:
-            students = [*self.student.parameters(), *self.heads["multispectral"].parameters()]
+            students: list[Tensor] = [*self.student.parameters(), *self.heads["multispectral"].parameters()]
             momentum = cosine(self.method.projection.ema, 1, progress)
             torch._foreach_lerp_(list(self.untrained.averaged.parameters()), students, 1 - momentum)
 
     def diagnostics(self) -> dict[str, float]:
-        return {"feature_rank": losses.effective_rank(sum_over_ranks(losses.second_moment(torch.cat(self._seen[1]))))}
+        moments = {name: sum_over_ranks(losses.second_moment(torch.cat(parts))) for name, parts in self._seen.items()}
+        return {name: losses.effective_rank(moment) for name, moment in moments.items()}
 
     def export(self) -> tuple[nn.Module, card.ModelCard]:
-        model = twin(self.student, lambda: build_backbone(self.student.config))
+        model: Backbone = twin(self.student, lambda: build_backbone(self.student.config))
         # A stem that this run did not train no longer fits the trunk, so the bundle does not offer it.
         inputs = [card.MULTISPECTRAL] * self.multispectral + [card.OPTICAL] * self.optical
         architecture = {"backbone": asdict(self.student.config)}
@@ -219,5 +213,7 @@ class Pretraining(Recipe):
 
     def hot_modules(self) -> list[nn.Module]:
         networks = [network for network in (self, self.untrained.averaged) if network is not None]
-        hot = [m for network in networks for m in network.modules() if isinstance(m, Block | ProjectionHead)]
-        return hot + [self.untrained.frozen] * (self.untrained.frozen is not None)  # type: ignore[operator]
+        hot: list[nn.Module] = [
+            m for network in networks for m in network.modules() if isinstance(m, Block | ProjectionHead)
+        ]
+        return hot if self.untrained.frozen is None else [*hot, self.untrained.frozen]

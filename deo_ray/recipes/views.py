@@ -11,7 +11,7 @@ from deo_ray import bands as B
 from deo_ray.errors import InputError
 from deo_ray.models.card import MULTISPECTRAL, OPTICAL, constant, select_bands, to_display
 from deo_ray.recipes import colour
-from deo_ray.recipes.base import Batch
+from deo_ray.recipes.base import Batch, full_precision, on_device
 from deo_ray.recipes.crops import DRAWS, draw_boxes, resized_crops
 
 GLOBAL_VIEWS = 2
@@ -60,7 +60,7 @@ def make_views(batch: Batch, config: ViewsConfig, multispectral: bool) -> list[V
         groups.append((random[:, GLOBAL_VIEWS:], config.local_size, config.local_area, [0.5], [0.0]))
     bands = B.MULTISPECTRAL if multispectral else B.RGB
     made = []
-    with torch.autocast(batch.image.device.type, enabled=False):
+    with full_precision(batch.image):
         chips = select_bands(batch.image.float(), batch.bands, bands)
         mean = (
             B.SENTINEL2_MEAN[: len(bands)] if batch.units is B.Units.REFLECTANCE else [255 * m for m in B.AERIAL_MEAN]
@@ -111,7 +111,7 @@ def _sharpen(batch: Batch, some: slice, boxes: np.ndarray, crops: Tensor, rgb: T
         zoom = np.tile(np.array(batch.sharp.shape[2:]) / batch.extent[rows], 2)[:, None]
         photographs = batch.sharp[which[0] : which[-1] + 1].float()
         cropped = to_display(resized_crops(photographs, boxes[rows] * zoom, rgb.shape[-1]), B.Units.DISPLAY)
-        index = colour.on_device(rows, rgb)
+        index = on_device(rows, rgb)
         rgb.index_copy_(0, index, cropped)
         crops[:, :, :3].index_copy_(0, index, OPTICAL.standardise(cropped))
 

@@ -74,7 +74,7 @@ def analyse_backbone(
     )
     frozen, rows, side = config.load().to(device), probing.some_of(shards.rows(["all"])), bundle.card.tile
     theirs = probing.vectors(lambda rgb: frozen(rgb).vector, PHOTOGRAPH, shards, rows, device, side)[0]
-    del frozen
+    frozen.cpu()  # it must not count towards the backbone's memory
     cka = {
         "rgb" if len(profile.bands) == 3 else "ten_bands": linear_cka(
             probing.vectors(bundle.model, profile, shards, rows, device, side)[0], theirs

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from deepspeed import utils as fragments
 from torch import Tensor, nn
 
-from deo_ray.models.swin import Block
 from deo_ray.recipes.base import Batch, Recipe
 from deo_ray.training.config import OptimConfig, TrainConfig
 
@@ -41,14 +40,6 @@ def deepspeed_config(train: TrainConfig, optim: OptimConfig, ranks: int, on_gpu:
     }
 
 
-def compile_hot_modules(recipe: Recipe, **options: Any) -> None:
-    """Block by block: far quicker to compile than the whole network, and ZeRO's hooks stay outside the graphs."""
-    # One function serves every block, so it has a graph for each stage, shift, view size and number of kept rows.
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 512
-    for module in recipe.hot_modules():
-        module.forward = torch.compile(module.forward, **options)
-
-
 class Engine:
     def __init__(self, recipe: Recipe, train: TrainConfig, optim: OptimConfig, device: torch.device) -> None:
         self.recipe, self.optim, self.device, self.stage = recipe, optim, device, train.zero_stage
@@ -58,7 +49,7 @@ class Engine:
         recipe.to(device).train()
         recipe.untrained.to(device)
         if device.type == "cuda" and train.compile:
-            compile_hot_modules(recipe)
+            recipe.compile_hot_modules()
         self.parameters = {name: p for name, p in recipe.named_parameters() if p.requires_grad}
         groups = [
             {"params": members, "decays": decays}
@@ -66,12 +57,6 @@ class Engine:
             if (members := [p for p in self.parameters.values() if (p.ndim > 1) == decays])
         ]
         self.adam = torch.optim.AdamW(groups, fused=True)
-        if self.stage == 3:
-            # These read their children's weights directly, so they are gathered whole.
-            whole = {
-                type(m) for m in recipe.modules() if isinstance(m, Block) or getattr(m, "reads_child_weights", False)
-            }
-            fragments.set_z3_leaf_modules(recipe, list(whole), raise_if_not_found=False)
         config = deepspeed_config(train, optim, self.ranks, device.type == "cuda")
         self.deepspeed = deepspeed.initialize(
             model=recipe, optimizer=self.adam, config=config, dist_init_required=None

@@ -38,15 +38,15 @@ class RunLog:
         self._last = (step, time.monotonic())
         row = {"step": step, **values, "images_per_second": taken * self.batch_size / seconds}
         row["seconds"] = seconds + (self.rows[-1]["seconds"] if self.rows else 0)
-        if "feature_rank" in row:
+        if ranks := [value for key, value in row.items() if key.endswith("_rank")]:
             telling = step >= COLLAPSE_FROM_STEP and self.batch_size >= COLLAPSE_FROM_BATCH
-            row["collapsed"] = telling and row["feature_rank"] < COLLAPSED_RANK
+            row["collapsed"] = telling and min(ranks) < COLLAPSED_RANK
         shown = "  ".join(f"{key} {value:.4g}" for key, value in row.items() if key not in QUIET)
         left = timedelta(seconds=round((self.steps - step) * seconds / taken))
         print(f"step {step}/{self.steps}  {shown}  time left {left}", flush=True)
         if row.get("collapsed"):
             print(
-                f"warning: the features have collapsed to an effective rank of {row['feature_rank']:.2f}. "
+                f"warning: the features have collapsed to an effective rank of {min(ranks):.2f}. "
                 "Raise loss.gamma or lower optim.lr, and start a new run",
                 flush=True,
             )

@@ -19,7 +19,11 @@ from deo_ray.imagery.polygons import PolygonCoding
 COUNTS = ReadOptions(units=Units.REFLECTANCE, scale=1e-4, offset=0)
 EUROSAT_BANDS = (*(band for band in SENTINEL2 if band != "B8A"), "B8A")
 PASTIS_BANDS = ("B02", "B03", "B04", *MULTISPECTRAL[3:])
-PASTIS_CLASSES = ["background", "meadow", "soft winter wheat", "corn", "winter barley", "winter rapeseed", "spring barley", "sunflower", "grapevine", "beet", "winter triticale", "winter durum wheat", "fruits vegetables flowers", "potatoes", "leguminous fodder", "soybeans", "orchard", "mixed cereal", "sorghum", "void"]
+PASTIS_CLASSES = (
+    "background,meadow,soft winter wheat,corn,winter barley,winter rapeseed,spring barley,sunflower,grapevine,beet,"
+    "winter triticale,winter durum wheat,fruits vegetables flowers,potatoes,leguminous fodder,soybeans,orchard,"
+    "mixed cereal,sorghum,void"
+).split(",")
 CHANGE = ("unchanged", "changed")
 
 
@@ -53,9 +57,9 @@ def fmow(listing: Listing) -> Source:
             ) from None
     classes = sorted({row[1] for row in rows})
     items = []
-    for split, category, location, image, table in rows:
+    for split, category, location, image, listed_in in rows:
         key = f"{split}/{category}/{category}_{location}/{category}_{location}_{image}"
-        url = images.get(key.lower(), f"{storage.parent(table)}/{key}.tif")
+        url = images.get(key.lower(), f"{storage.parent(listed_in)}/{key}.tif")
         items.append(Item(key, url, split, classes.index(category), sharp=photographs.get(key.lower())))
     return Source(items, "classify", tuple(classes), reading=replace(COUNTS, bands=SENTINEL2), size=4096, resize=128)
 

@@ -57,8 +57,7 @@ class _Inert:
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    def __setstate__(self, _: Any) -> None:
-        pass
+    __setstate__ = __setitem__ = append = extend = add = __init__
 
 
 class _DataOnlyUnpickler(pickle.Unpickler):

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from deo_ray import storage
 from deo_ray.classes import tidy
@@ -15,15 +16,17 @@ from deo_ray.errors import InputError
 def read_table(url: str) -> list[list[str]]:
     """The rows of a table or a list, with commas, semicolons or tabs between cells."""
     text = storage.read_text(url)
-    first = text.lstrip().partition("\n")[0]
-    rows = csv.reader(io.StringIO(text, newline=""), delimiter=max(",;\t", key=first.count), skipinitialspace=True)
+    # By the lines that have each, since a title may have none and a cell may hold another.
+    bare = re.sub('"[^"]*"', "", text[:100_000]).splitlines()
+    delimiter = max("\t,;", key=lambda mark: sum(mark in line for line in bare))
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     return [cells for row in rows if any(cells := [tidy(cell) for cell in row])]
 
 
 class Listing:
     def __init__(self, roots: list[str]) -> None:
         self.name = ", ".join(roots)
-        self.files = {}
+        self.files: dict[str, dict[str, Any]] = {}
         for root in roots:
             storage.check_bucket(root)
             if not storage.exists(root):

@@ -25,7 +25,22 @@ ISPRS = replace(
     simple_coding(list(ISPRS_COLOURS), [colour_value(*colour) for colour in ISPRS_COLOURS.values()], unlabelled=(0,)),
     threshold_colours=True,
 )
-POTSDAM_HELD_OUT = ["2_13", "2_14", "3_13", "3_14", "4_13", "4_14", "4_15", "5_13", "5_14", "5_15", "6_13", "6_14", "6_15", "7_13"]
+POTSDAM_HELD_OUT = [
+    "2_13",
+    "2_14",
+    "3_13",
+    "3_14",
+    "4_13",
+    "4_14",
+    "4_15",
+    "5_13",
+    "5_14",
+    "5_15",
+    "6_13",
+    "6_14",
+    "6_15",
+    "7_13",
+]
 VAIHINGEN_HELD_OUT = ["2", "4", "6", "8", "10", "12", "14", "16", "20", "22", "24", "27", "29", "31", "33", "35", "38"]
 # Each name with its pixel value, which is its id in labels.txt less one.
 COCO_SUBSET = (
@@ -72,7 +87,9 @@ def loveda(listing: Listing) -> Source:
         Item(f"{m[1]}/{m[2]}/{m[3]}", m.string, m[1].lower(), labels=m.string.replace("/images_png/", "/masks_png/"))
         for m in listing.matches(r"(Train|Val)/(Urban|Rural)/images_png/(\d+)\.png")
     ]
-    coding = simple_coding(["background", "building", "road", "water", "barren", "tree", "farm"], range(1, 8), unlabelled=(0,))
+    coding = simple_coding(
+        ["background", "building", "road", "water", "barren", "tree", "farm"], range(1, 8), unlabelled=(0,)
+    )
     return _benchmark(items, coding, 1024, "background")
 
 
@@ -91,7 +108,9 @@ def openearthmap(listing: Listing) -> Source:
             if name in images or (region in regions and f"{name}.tif" not in from_xbd):
                 image = images.get(name, f"{storage.parent(table)}/{region}/images/{name}.tif")
                 items.append(Item(name, image, split, labels=re.sub("/images/(?=[^/]+$)", "/labels/", image)))
-    coding = simple_coding(["unknown", "barren", "grass", "pavement", "road", "tree", "water", "cropland", "building"], range(9))
+    coding = simple_coding(
+        ["unknown", "barren", "grass", "pavement", "road", "tree", "water", "cropland", "building"], range(9)
+    )
     return _benchmark(items, coding, 2048, "unknown")
 
 

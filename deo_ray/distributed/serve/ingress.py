@@ -19,9 +19,9 @@ ATTEMPTS = 4
 
 
 class Ingress:
-    async def __init__(
+    async def __init__(  # type: ignore[misc]
         self, config: ServeConfig, cards: dict[str, Any], token: str | None, models: dict[str, Any]
-    ) -> None:  # type: ignore[misc]
+    ) -> None:
         keep_replica_on_loopback()
         self.models, self.metrics = models, Metrics()
         jobs = Jobs(config, cards, self._map_task)
