@@ -21,9 +21,9 @@ from deo_ray.imagery.masks import simple_coding
 from deo_ray.imagery.options import ReadOptions
 from tests.helpers import write_raster
 
-NAMES = "annual crop,forest,herbaceous vegetation,highway,industrial,pasture,permanent crop,residential,river,sea or lake".split(
-    ","
-)
+NAMES = (
+    "annual crop,forest,herbaceous vegetation,highway,industrial,pasture,permanent crop,residential,river,sea or lake"
+).split(",")
 COUNTS = {"train": 600, "val": 30, "test": 80}
 
 

@@ -58,7 +58,8 @@ def speed(folder: Path, tiles: int, repeats: int) -> None:
     print(", ".join(f"{name} {side**2 / time:,.0f}" for name, time in times.items()), "pixels a second")
     same = (read_raster(folder / "plain.tif") == read_raster(folder / "ours.tif")).mean()
     print(
-        f"{times['bare model'] / times['ours']:.0%} of the bare model; {times['plain'] / times['ours']:.2f} times plain; {same:.4%} of pixels equal"
+        f"{times['bare model'] / times['ours']:.0%} of the bare model; "
+        f"{times['plain'] / times['ours']:.2f} times plain; {same:.4%} of pixels equal"
     )
 
 

@@ -1,4 +1,4 @@
-"""DEO written plainly, from stock parts, as the baseline: torchvision's Swin, a pass for each stem, views one by one."""
+"""The baseline, from stock parts: torchvision's Swin, a pass for each stem, views one by one."""
 
 import copy
 

@@ -103,7 +103,8 @@ def main() -> None:
     matrix_rate = 2 * 4096**3 / 1e9 / medians({"product": lambda: square @ square}, 3)["product"]
     work = gflop_per_image("vit_base_patch16_dinov3")
     print(
-        f"{work:.0f} GFLOP an image: {work * arguments.batch / time / matrix_rate:.0%} of the matrix rate, {matrix_rate:.0f} GFLOP/s"
+        f"{work:.0f} GFLOP an image: {work * arguments.batch / time / matrix_rate:.0%} of the matrix rate, "
+        f"{matrix_rate:.0f} GFLOP/s"
     )
     print(f"with a ViT-L teacher, {gflop_per_image('vit_large_patch16_dinov3'):.0f} GFLOP an image")
 

@@ -43,7 +43,8 @@ def run_demo(location: Path) -> None:
     folder = Path(storage.absolute(location))
     shards = str(folder / "shards")
     say(
-        f"1/5 Generating and sharding {SCENES} synthetic scenes. They are made up, so the scores show only that the parts work"
+        f"1/5 Generating and sharding {SCENES} synthetic scenes. They are made up, "
+        "so the scores show only that the parts work"
     )
     _shard(folder, shards)
     common = {"data.url": shards, "run.storage": str(folder)}

@@ -123,7 +123,8 @@ def list_files(url: str, roots: Roots = None) -> dict[str, dict[str, Any]]:
         files = {f"s3://{key}": {"size": e["size"], "version": e.get("ETag")} for key, e in found.items()}
         return {key: entry for key, entry in sorted(files.items()) if not key.endswith("/")}
     paths = [url] if Path(url).is_file() else []
-    # People assemble data sets from links, which fsspec's walk would pass over. A link back up the tree is not followed.
+    # People assemble data sets from links, which fsspec's walk would pass over. A link back up the tree is not
+    # followed.
     for folder, children, names in os.walk(url, followlinks=True):
         here = resolved(folder)
         children[:] = [

@@ -58,7 +58,9 @@ def s3_server(folder):
 
 
 class FlakyProxy(ThreadingHTTPServer):
-    """`fault(method, path)` gives None, "503", "cut" (half the body, then silence) or "hold" (no answer until released)."""
+    """`fault(method, path)` gives None, "503", "cut" (half the body, then silence) or "hold" (no answer until
+    released).
+    """
 
     daemon_threads = True
 

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from benchmarks.plain_cafe import PlainAnyUp
 from deo_ray.errors import InputError
 from deo_ray.models.anyup import AnyUp, chunks
-from deo_ray.models.anyup.bands import Spares
-from deo_ray.models.anyup.winograd import Winograd
 from deo_ray.models.cafe.layout import translate
+from deo_ray.models.spares import Spares
+from deo_ray.models.winograd import Winograd
 from tests.reference import seeded
 
 BOUND = 1e-4

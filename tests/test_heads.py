@@ -45,6 +45,14 @@ def test_upernet_equals_the_stock_one(height, width, training):
         assert (value - wanted).norm() <= (1e-3 if training else 1e-5) * wanted.norm() + 1e-7
 
 
+def test_a_wide_upernet_in_inference_equals_the_stock_one():
+    ours = UPerNet([4, 6, 8, 10], 128, 3).eval()
+    stages = [seeded.noise(f"stage{n}", 2, 4 + 2 * n, -(-37 >> n), -(-34 >> n)) for n in range(4)]
+    expected = stock_upernet(ours).eval()(stages)
+    with torch.inference_mode():
+        assert (ours(stages) - expected).norm() < 1e-5 * expected.norm()
+
+
 def test_scores_equal_scikit_learns():
     true, predicted = torch.randint(0, 4, (2, 500), generator=torch.Generator().manual_seed(0))
     scores = metrics.scores(

@@ -136,7 +136,8 @@ def shard(
         say(f"Mask values: {source.coding.describe()}")
     if isinstance(source.coding, PolygonCoding):
         say(
-            f"Ground outside the polygons is {'background' if source.coding.background else 'unlabelled'} (see --outside)"
+            f"Ground outside the polygons is {'background' if source.coding.background else 'unlabelled'} (see "
+            "--outside)"
         )
     with progress_bar("Sharding") as advance:
         manifest = write_shards(
@@ -146,7 +147,8 @@ def shard(
         say(f"skipped: {cause}")
     splits = ", ".join(f"{count} {split}" for split, count in manifest.splits.items())
     print(
-        f"{destination}: {sum(manifest.splits.values())} chips ({splits}) of {', '.join(manifest.bands)} in {manifest.units}"
+        f"{destination}: "
+        f"{sum(manifest.splits.values())} chips ({splits}) of {', '.join(manifest.bands)} in {manifest.units}"
     )
     if manifest.classes:
         print(f"classes: {', '.join(manifest.classes)}")

@@ -134,7 +134,8 @@ def map_batch(
     for task, result in results if waiting else ():
         counts[result["status"]] += 1
         say(
-            f"[{counts.total()}/{len(tasks)}] {task.key}: {result.get('error') or '; '.join([result['status'], *result['notes']])}"
+            f"[{counts.total()}/{len(tasks)}] {task.key}: "
+            f"{result.get('error') or '; '.join([result['status'], *result['notes']])}"
         )
     print(f"{destination}: {counts['done']} mapped, {counts['skipped']} already done, {counts['failed']} failed")
     if counts["failed"]:

@@ -48,7 +48,8 @@ def evaluate(
         )
     else:
         print(
-            f"{result['samples']} samples, {result['protocol']['probe']}: linear probe {result['linear']:.1%}, k-NN {result['knn']:.1%}"
+            f"{result['samples']} samples, {result['protocol']['probe']}: linear probe {result['linear']:.1%}, "
+            f"k-NN {result['knn']:.1%}"
         )
     if out or outcome.examples:
         say(f"wrote {', '.join(write_evaluation(outcome, out or mkdtemp(prefix='deo-ray-')))}")

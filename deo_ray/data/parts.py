@@ -62,7 +62,10 @@ class Tally:
 def write_part(
     source: Source, pieces: list[Piece], expected: tuple[tuple[str, ...], Units, str], destination: str
 ) -> tuple[dict[str, Any] | None, dict[str, str]]:
-    """Gives the receipt, and the cause of failure of each bad file. expected: bands, units and the file that set them."""
+    """Gives the receipt, and the cause of failure of each bad file.
+
+    expected: bands, units and the file that set them.
+    """
     writers: dict[str, TarWriter] = {}
     done, failures, tally = [], {}, Tally()
     with gdal_environment(), storage.scratch_folder(f"{destination}/part") as folder:

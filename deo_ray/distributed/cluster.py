@@ -51,7 +51,8 @@ def _start_private(scratch_home: str, dashboard: bool) -> None:
         os.environ["HOME"] = home
     if dashboard:
         say(
-            f"Ray dashboard: http://{context.dashboard_url} (to sign in, run `ray get-auth-token --generate` beforehand)"
+            f"Ray dashboard: http://{context.dashboard_url} (to sign in, "
+            "run `ray get-auth-token --generate` beforehand)"
         )
 
 

@@ -30,7 +30,8 @@ def _worker(launch: dict[str, Any]) -> None:
     torch.set_num_threads(max(1, int(job.train.cpus_per_worker or 1)))
     if job.train.use_gpu:
         os.environ["LOCAL_RANK"] = str(ray.train.torch.get_device().index)
-    # Ray restarts the group after any exception. One that a restart cannot cure is left as a note, which ends the next try.
+    # Ray restarts the group after any exception. One that a restart cannot cure is left as a note, which ends the
+    # next try.
     if _failure(job, launch["id"]):
         return
     try:
@@ -112,7 +113,8 @@ def run_job(job: Job) -> str:
         with cluster.connected():
             fit_to_cluster(job.train)
             say(
-                f"{job.name}: {job.steps} steps of {job.train.batch_size} images on {job.train.workers} {'GPU' if job.train.use_gpu else 'CPU'} worker(s), in {job.folder}"
+                f"{job.name}: {job.steps} steps of {job.train.batch_size} images on {job.train.workers} "
+                f"{'GPU' if job.train.use_gpu else 'CPU'} worker(s), in {job.folder}"
             )
             fit(job)
     return f"{job.folder}/model"

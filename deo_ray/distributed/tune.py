@@ -56,7 +56,8 @@ class Plan:
         trial = self.earlier.get(job.run.name or "")
         if trial and trial.identity != identity and trial.status != "failed":
             raise InputError(
-                f"{self.sweep.folder} holds a sweep with other settings. Restore them to resume it, or give another run.name"
+                f"{self.sweep.folder} holds a sweep with other settings. Restore them to resume it, "
+                "or give another run.name"
             )
         return job, trial if trial and trial.identity == identity else Trial(row, own, seed, job.folder, identity)
 
@@ -214,7 +215,8 @@ def run_sweep(sweep: Sweep) -> str:
         recorder, (space, searcher, samples) = Recorder(plan), _search(plan)
         if samples and not recorder.over_budget():
             say(
-                f"{sweep.trial_count} trials, {sum(t.is_over for t in plan.earlier.values())} already over, {sweep.concurrent or fits} at a time, in {sweep.folder}"
+                f"{sweep.trial_count} trials, {sum(t.is_over for t in plan.earlier.values())} already over, "
+                f"{sweep.concurrent or fits} at a time, in {sweep.folder}"
             )
             settings = tune.TuneConfig(
                 search_alg=searcher,

@@ -109,7 +109,8 @@ class Mask:
         present = _distinct(values)
         if strays := [show_value(value) for value in present.tolist() if value not in index_of]:
             raise InputError(
-                f"the mask {self.raster.name} holds {', '.join(strays[:5])}, outside the classes ({self.coding.describe()[:300]})"
+                f"the mask {self.raster.name} holds {', '.join(strays[:5])}, "
+                f"outside the classes ({self.coding.describe()[:300]})"
             )
         return np.array([index_of[value] for value in present.tolist()], np.uint8)[np.searchsorted(present, values)]
 

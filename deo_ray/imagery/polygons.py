@@ -129,7 +129,8 @@ def _placed(url: str, version: str, coding: PolygonCoding, wkt: str) -> tuple[np
         shapes = shapely.transform(shapes, transformer(file.crs, wkt).transform, interleaved=False)
         if not np.isfinite(shapely.total_bounds(shapes)).all():
             raise InputError(
-                f"the coordinates of {url} cannot be {str(file.crs)[:40]}. GeoJSON with no crs member must be in degrees"
+                f"the coordinates of {url} cannot be {str(file.crs)[:40]}. "
+                "GeoJSON with no crs member must be in degrees"
             )
     indices = np.full(len(shapes), len(coding.classes) - 1)
     if coding.field:

@@ -30,7 +30,10 @@ def embed_scene(
     overwrite: bool = False,
     advance: Advance | None = None,
 ) -> list[str]:
-    """One float32 band for each feature of the last stage, and a cell for each of its tokens. Gives notes for the user."""
+    """One float32 band for each feature of the last stage, and a cell for each of its tokens.
+
+    Gives notes for the user.
+    """
     options, urls = options or MapOptions(), check_outputs({"embedding": destination}, [source], overwrite)
     bundle = as_bundle(model)
     if bundle.card.kind == "cafe":

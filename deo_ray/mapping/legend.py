@@ -36,7 +36,10 @@ class Legend:
         return {f"CLASS_{value}": name for value, name in zip(self.ids, self.names, strict=True)}
 
     def indices(self, bands: np.ndarray) -> np.ndarray:
-        """From a map's values (bands, h, w) to places in the legend; nodata is past its end. Of several labels, the first."""
+        """From a map's values (bands, h, w) to places in the legend; nodata is past its end.
+
+        Of several labels, the first.
+        """
         if self.multilabel:
             return np.where((bands == 1).any(0), (bands == 1).argmax(0), len(self.names))
         table = np.full(self.nodata + 1, len(self.names))

@@ -83,7 +83,8 @@ def provenance(card: ModelCard, scenes: list[Scene], options: MapOptions, zoom: 
 def resampling_notes(card: ModelCard, scene: Scene, options: MapOptions, zoom: float) -> list[str]:
     if zoom != 1:
         return [
-            f"resampled from {scene.grid.resolution:g} m to the model's {options.resolution or card.resolution:g} m a pixel"
+            f"resampled from {scene.grid.resolution:g} m to the model's {options.resolution or card.resolution:g} "
+            "m a pixel"
         ]
     if card.resolution and not scene.grid.resolution:
         return [f"the scene has no georeferencing, so it is taken to be at the model's {card.resolution:g} m a pixel"]
@@ -151,7 +152,8 @@ def _check_scenes(scenes: list[Scene], urls: dict[str, str], card: ModelCard, op
     for scene in scenes:
         if options.max_pixels and scene.grid.width * scene.grid.height > options.max_pixels:
             raise LimitError(
-                f"{scene.name} is {scene.grid.width} x {scene.grid.height} pixels, and the limit is {options.max_pixels:,}"
+                f"{scene.name} is {scene.grid.width} x {scene.grid.height} pixels, "
+                f"and the limit is {options.max_pixels:,}"
             )
         scene.grid.check_placement(scene.name)
         card.input_for(scene.bands, scene.units, scene.name)
@@ -163,7 +165,8 @@ def _check_scenes(scenes: list[Scene], urls: dict[str, str], card: ModelCard, op
         check_pair(*scenes)
     if urls["map"].lower().endswith(".png") and (grid.is_placed or card.multilabel):
         raise InputError(
-            f"a PNG cannot hold this map's {'classes' if card.multilabel else 'coordinates'}. End it in .tif, and use --preview for a picture"
+            f"a PNG cannot hold this map's {'classes' if card.multilabel else 'coordinates'}. End it in .tif, "
+            "and use --preview for a picture"
         )
     if "stac" in urls and not grid.is_on_earth:
         raise InputError(f"{scenes[0].name} has no place on Earth, so it can have no STAC item")

@@ -40,7 +40,8 @@ def import_checkpoints(sources: Sequence[str], destination: storage.Location, ov
         for source, state in zip(sources, states, strict=True):
             if cafe.recognise(state) is None:
                 raise InputError(
-                    f"{source} is not DEO, CAFe-DINO, DINOv3.txt, DINOv3 or AnyUp. Its first key is {next(iter(state))!r}"
+                    f"{source} is not DEO, CAFe-DINO, DINOv3.txt, DINOv3 or AnyUp. "
+                    f"Its first key is {next(iter(state))!r}"
                 )
         model = cafe.from_published(states)
         card = ModelCard("cafe", asdict(model.config), [IMAGENET], model.config.window)

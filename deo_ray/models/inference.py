@@ -27,7 +27,10 @@ def with_other(probabilities: Tensor, threshold: float, axis: int = 1) -> Tensor
 
 
 def sliding_logits(run: Callable[[Tensor], Tensor], x: Tensor, window: int, stride: int) -> Tensor:
-    """The plain mean of overlapping windows' logits, as CAFe-DINO's paper scores it. The last window ends at the edge."""
+    """The plain mean of overlapping windows' logits, as CAFe-DINO's paper scores it.
+
+    The last window ends at the edge.
+    """
     height, width = x.shape[2:]
     x = F.pad(x, (0, max(0, window - width), 0, max(0, window - height)))
     tops, lefts = (sorted({*range(0, side - window, stride), side - window}) for side in x.shape[2:])

@@ -6,7 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from deo_ray.models.spares import Spares
+from deo_ray.models.winograd import TILE, Winograd
+
 POOLS = (1, 2, 3, 6)
+# Below these, Winograd's transforms cost more than they save.
+WINOGRAD_CHANNELS, WINOGRAD_PIXELS = 128, 32 * 32
+
+
+def convolve(x: Tensor, weight: Tensor) -> Tensor:
+    """A convolution that keeps the size."""
+    height, width = x.shape[2:]
+    large = weight.shape[-1] == 3 and x.shape[1] >= WINOGRAD_CHANNELS and height * width >= WINOGRAD_PIXELS
+    if not (large and x.is_cpu and torch.is_inference_mode_enabled()):
+        return F.conv2d(x, weight, padding=weight.shape[-1] // 2)
+    padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % TILE, 1, 1 + -height % TILE))
+    winograd, spares = Winograd(weight), Spares(enabled=True)
+    return torch.cat([winograd(image, spares) for image in padded.split(1)])[:, :height, :width].permute(0, 3, 1, 2)
 
 
 class ConvNormReLU(nn.Module):
@@ -22,7 +38,7 @@ class ConvNormReLU(nn.Module):
         return norm(x).relu_()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.activate(self.conv(x))
+        return self.activate(self.conv(x) if self.training else convolve(x, self.conv.weight))
 
 
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:
@@ -81,7 +97,7 @@ class UPerNet(nn.Module):
             merged = lateral(stage) + resize(merged, stage.shape[2:])
             levels.insert(0, refiner(merged))
         finest, *coarser = self.fusion.conv.weight.chunk(len(levels), dim=1)
-        fused = F.conv2d(levels[0], finest, padding=1)
+        fused = convolve(levels[0], finest)
         for level, weight in zip(levels[1:], coarser, strict=True):
             fused += convolve_upsampled(level, weight, fused.shape[2:])
         return self.classifier(self.fusion.activate(fused))

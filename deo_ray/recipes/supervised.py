@@ -80,7 +80,7 @@ class HeadTraining(Recipe):
             self._freeze_unused(backbone)
 
     def _freeze_unused(self, backbone: Backbone) -> None:
-        """DeepSpeed expects a gradient for every parameter that it is given: not so the other stem, or the last norm."""
+        """DeepSpeed expects a gradient for every parameter, and the other stem or the last norm may get none."""
         x = torch.zeros(1, len(self.card.inputs[0].bands), 32, 32)
         torch.stack([stage.sum() for stage in head_features(backbone, self.config.task, x)]).sum().backward()
         for parameter in backbone.parameters():

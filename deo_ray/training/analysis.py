@@ -1,4 +1,4 @@
-"""The supplement's analyses of a backbone: likeness to its optical teacher (D.1), and what it costs to run (Table 9)."""
+"""The supplement's analyses: a backbone's likeness to its teacher (D.1), and what it costs to run (Table 9)."""
 
 import time
 from typing import Any

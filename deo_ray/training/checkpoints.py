@@ -54,7 +54,8 @@ def check_resumable(run: str, identity: dict[str, Any]) -> Checkpoint | None:
     ]:
         differences = "\n  ".join(changed)
         raise InputError(
-            f"{run} holds a run with other settings:\n  {differences}\nRestore them to resume it, or give another run.name"
+            f"{run} holds a run with other settings:\n  {differences}\nRestore them to resume it, "
+            "or give another run.name"
         )
     return checkpoint
 

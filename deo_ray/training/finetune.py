@@ -47,7 +47,8 @@ class SupervisedJob(Job):
             fits = held.task == manifest.task and (self.name == "train-cafe" or held.classes == manifest.classes)
             require(
                 fits,
-                f"data.validation_url must have the same kind of labels as data.url, and {self.data.validation_url} has not",
+                "data.validation_url must have the same kind of labels as data.url, "
+                f"and {self.data.validation_url} has not",
             )
             epoch = math.ceil(len(shards.rows(self.data.splits)) / self.train.batch_size)
             self.train.validate_every = self.train.validate_every or max(epoch, self.steps // MOST_VALIDATIONS)
@@ -128,7 +129,8 @@ class FinetuneJob(SupervisedJob):
         self.backbone_weights = self.backbone_weights and absolute_source(self.backbone_weights)
         profile = self.load_backbone().card.input_for(manifest.bands, manifest.units, shards.url)
         say(
-            f"Training on {', '.join(profile.stored_bands(manifest.bands))} ({manifest.units}) for {', '.join(manifest.classes)}"
+            f"Training on {', '.join(profile.stored_bands(manifest.bands))} ({manifest.units}) for "
+            f"{', '.join(manifest.classes)}"
         )
 
     def build(self, shards: Shards) -> Recipe:

@@ -4,31 +4,15 @@ A band stays in the processor's cache from one step to the next, and its memory 
 images at AnyUp's width, as much time goes to fetching fresh pages as to arithmetic.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from deo_ray.models.spares import Spares
+
 # Each is (B, rows, W, C), from the top down.
 Bands = list[Tensor]
-
-
-class Spares:
-    """Used-up tensors, kept for the `out` argument of later steps. Autograd and autocast cannot use them."""
-
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
-        self._by_shape: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
-
-    def take(self, *shape: int) -> Tensor | None:
-        spares = self._by_shape[shape]
-        return spares.pop() if spares else None
-
-    def give(self, *tensors: Tensor) -> None:
-        if self.enabled:
-            for tensor in tensors:
-                self._by_shape[tuple(tensor.shape)].append(tensor)
 
 
 def pointwise(layer: nn.Linear, band: Tensor, spares: Spares) -> Tensor:

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from deo_ray.models.anyup.bands import Bands, Spares, group_norm, pointwise
+from deo_ray.models.anyup.bands import Bands, group_norm, pointwise
 from deo_ray.models.anyup.chunks import in_chunks
+from deo_ray.models.spares import Spares
 
 GROUPS = 8
 KERNEL = 5

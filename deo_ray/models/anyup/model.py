@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from deo_ray.errors import InputError
-from deo_ray.models.anyup.bands import Bands, Spares, with_margins
+from deo_ray.models.anyup.bands import Bands, with_margins
 from deo_ray.models.anyup.chunks import chunk_length, in_chunks
 from deo_ray.models.anyup.layers import Encoder, FeatureBasis, GridConv, Rotation
 from deo_ray.models.anyup.stencil import Stencil, Tiling, gather
-from deo_ray.models.anyup.winograd import TILE, Winograd
+from deo_ray.models.spares import Spares
+from deo_ray.models.winograd import TILE, Winograd
 
 HEADS = 4
 RMS_EPS = torch.finfo(torch.float32).eps

@@ -142,7 +142,8 @@ def _checked_range(key: str, spec: Any) -> tuple[str, list[Any]]:
         and (kind == "choice" or (kind in ("uniform", "int", "log") and is_range and (kind != "log" or values[0] > 0)))
     ):
         raise InputError(
-            f"the space's {key} must be like {{log: [1e-4, 1e-2]}}, {{uniform: [0, 1]}}, {{int: [1, 4]}} or {{choice: [a, b]}}"
+            f"the space's {key} must be like {{log: [1e-4, 1e-2]}}, {{uniform: [0, 1]}}, "
+            f"{{int: [1, 4]}} or {{choice: [a, b]}}"
         )
     return str(kind), values
 

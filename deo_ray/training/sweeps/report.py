@@ -64,18 +64,21 @@ def _chart(rows: list[Row], key: str, levels: dict[str, float]) -> str:
         return round(250 - 220 * (value - low) / (high - low or 1), 1)
 
     parts = [
-        f'<text x="50" y="14" font-weight="bold">{escape(key)}</text><path d="M50 22V258H470" fill="none" stroke="#888"/>'
+        f'<text x="50" y="14" font-weight="bold">{escape(key)}</text><path d="M50 22V258H470" fill="none" '
+        'stroke="#888"/>'
     ]
     parts += [f'<text x="45" y="{y(v) + 4}" text-anchor="end">{v:.3g}</text>' for v in (low, (low + high) / 2, high)]
     parts.append(f'<text x="50" y="274">0</text><text x="470" y="274" text-anchor="end">step {last:g}</text>')
     for name, level in levels.items():
         parts.append(
-            f'<path d="M50 {y(level)}H470" stroke="#888" stroke-dasharray="4"/><text x="54" y="{y(level) - 3}" fill="#666">{escape(name)}</text>'
+            f'<path d="M50 {y(level)}H470" stroke="#888" stroke-dasharray="4"/><text x="54" y="{y(level) - 3}" '
+            f'fill="#666">{escape(name)}</text>'
         )
     for line, colour in zip(lines, _colours(rows), strict=True):
         points = " ".join(f"{50 + 420 * step / last:.1f},{y(value)}" for step, value in line)
         parts.append(
-            f'<polyline points="{points} {points.rpartition(" ")[2]}" fill="none" stroke="{colour}" stroke-width="2.5" stroke-linecap="round"/>'
+            f'<polyline points="{points} {points.rpartition(" ")[2]}" fill="none" stroke="{colour}" '
+            'stroke-width="2.5" stroke-linecap="round"/>'
         )
     return f'<svg width="485" height="280" role="img">{"".join(parts)}</svg>'
 
@@ -135,7 +138,8 @@ def write_report(sweep: Sweep, trials: list[Trial], metric: str, baselines: dict
     if best:
         again = f"<h2>The best trial</h2><p>Its model is {escape(best.folder)}/model. To run it again:</p>"
         again += f"<pre>{escape(command(sweep, best))}</pre>"
-    page = f"""<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(sweep.name)}</title><link rel="icon" href="data:,">
+    page = f"""<!doctype html><html lang="en"><meta charset="utf-8">
+<title>{escape(sweep.name)}</title><link rel="icon" href="data:,">
 <style>{STYLE}</style><h1>Sweep: {escape(sweep.name)}</h1><p>{escape(sweep.about)}</p>
 <table><tr><th><th>Setting<th>{escape(metric)}, %<th>Seeds<th>Against the best{body}</table>
 <p>Mean ± standard deviation over seeds, on held-out samples. p is from Tukey's test over seeds; it does not

@@ -67,7 +67,10 @@ def ranked(trials: list[Trial], metric: str) -> list[Row]:
 
 
 def chance_of_no_difference(rows: list[Row]) -> dict[str, float]:
-    """For each row, the p-value of its gap to the best. Tukey's test allows for the best having been picked from many."""
+    """For each row, the p-value of its gap to the best.
+
+    Tukey's test allows for the best having been picked from many.
+    """
     from scipy.stats import tukey_hsd
 
     repeated = [row for row in rows if row.spread is not None]

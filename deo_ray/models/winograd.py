@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from deo_ray.models.anyup.bands import Spares
+from deo_ray.models.spares import Spares
 
 TILE = 4
 _READ = TILE + 2
