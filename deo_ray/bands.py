@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from enum import StrEnum
+from functools import lru_cache
 
 from deo_ray.errors import InputError
 
@@ -60,6 +61,7 @@ _BY_WORD = {word: band for band, words in _WORDS.items() for word in words.split
 _NUMBERED = re.compile(r"b0?(\d{1,2}|8a)(?![a-z0-9])|0?(\d{1,2}|8a)\s+-\s+[a-z]")
 
 
+@lru_cache(maxsize=1024)
 def numbered_band(spelling: str) -> str | None:
     """The band that a Sentinel-2 band number names."""
     match = _NUMBERED.match(spelling.strip().lower())
@@ -67,6 +69,7 @@ def numbered_band(spelling: str) -> str | None:
     return band if band in SENTINEL2 else None
 
 
+@lru_cache(maxsize=1024)
 def find_band(spelling: str) -> str | None:
     """The band that a number or a common name means, or None."""
     return numbered_band(spelling) or _BY_WORD.get(re.sub(r"[\s_-]", "", spelling.lower()))

@@ -141,7 +141,7 @@ def test_bad_requests_get_a_4xx_with_the_cause_and_the_next_one_works(server, tm
     )
     (tmp_path / "large.tif").write_bytes(bytes(4 * 2**20))
     bomb = write_raster(tmp_path / "bomb.tif", np.zeros((9000, 9000), np.uint8), compress="deflate")
-    coarse = ten_band_file(tmp_path / "coarse.tif", transform=helpers.from_origin(500_000, 5_000_000, 5000, 5000))
+    coarse = ten_band_file(tmp_path / "coarse.tif", 200, transform=helpers.from_origin(500_000, 5_000_000, 5000, 5000))
     for response, status, cause in [
         (server.map("absent", scene), 404, "no model 'absent'"),
         (server.map("segment", tmp_path / "vrt.tif"), 422, "not a GeoTIFF"),

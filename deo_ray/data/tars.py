@@ -44,7 +44,7 @@ def encode(sample: Sample) -> list[Any]:
     for suffix, content in members.items():
         header = tarfile.TarInfo(f"{key}.{suffix}")
         header.size = sum(map(len, content))
-        pieces += [header.tobuf(), *content, bytes(-header.size % tarfile.BLOCKSIZE)]
+        pieces += [header.tobuf(tarfile.GNU_FORMAT), *content, bytes(-header.size % tarfile.BLOCKSIZE)]
     return pieces
 
 

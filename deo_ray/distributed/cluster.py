@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,7 @@ def _quiet_worker() -> None:
     """Without a dashboard, Ray Train says every second that it cannot ask one about placement groups."""
     cleaner = "ray.train.v2._internal.execution.controller.placement_group_cleaner"
     logging.getLogger(cleaner).addFilter(lambda record: "State API" not in record.getMessage())
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module="ray")
 
 
 def _start_private(scratch_home: str, dashboard: bool) -> None:

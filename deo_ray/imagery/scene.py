@@ -17,7 +17,7 @@ from deo_ray.imagery.raster import Raster
 from deo_ray.imagery.units import Declared, Encoding, decide_encoding, to_counts
 
 CLOUDY_SCENE_CLASSES = (0, 1, 3, 8, 9, 10)  # no data, defective, cloud shadow, two kinds of cloud, cirrus
-SAMPLE_SIDE, SAMPLE_PIXELS = 128, 1024
+SAMPLE_SIDE, SAMPLE_PIXELS = 128, 512
 MAX_SIDE = 1_000_000
 
 
@@ -54,7 +54,7 @@ class Scene:
             raise InputError(f"{name} has no band of imagery")
         if options.mask_clouds and SCENE_CLASSES not in self.layers:
             raise InputError(f"{name} has no scene classification (SCL) band, which --mask-clouds needs")
-        self._whole: tuple[list[np.ndarray], np.ndarray, np.ndarray] | None = None
+        self._whole: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def __enter__(self) -> "Scene":
         return self
@@ -85,9 +85,10 @@ class Scene:
         dataset = layers[0].raster.dataset
         bits = dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS") if dataset.dtypes[0] == "uint16" else None
         declared, numbered = [layer.declared for layer in layers], any(layer.numbered for layer in layers)
-        return decide_encoding(
-            self.name, self.bands, declared, self._sample(), numbered, bits and int(bits), self.options
-        )
+        # An 8-bit file that declares nothing is a photograph or is refused, whatever it holds.
+        is_plain = dataset.dtypes[0] == "uint8" and not (any(declared) or self.options.scale or self.options.offset)
+        sample = np.empty((len(layers), 0), np.uint8) if is_plain else self._sample()
+        return decide_encoding(self.name, self.bands, declared, sample, numbered, bits and int(bits), self.options)
 
     def _sample(self) -> np.ndarray:
         """Valid stored values from all over the scene, (bands, pixels), at a cost that does not grow with it."""
@@ -110,24 +111,22 @@ class Scene:
             values, covered, some_empty = stored = self._stored(self.bands, grid, window)
             if grid is self.grid and len(windows) == 1:
                 self._whole = stored  # a chip is about to be read whole
-            places = np.flatnonzero(covered & ~some_empty if (covered & ~some_empty).any() else covered)
+            places = np.flatnonzero(filled if (filled := covered & ~some_empty).any() else covered)
             if places.size:
                 places = places[:: -(-places.size // SAMPLE_PIXELS) | 1]
-                found.append(np.stack([band.ravel()[places] for band in values]))
+                found.append(values.reshape(len(values), -1)[:, places])
             if len(found) == 6:
                 break
-        return np.concatenate(found, axis=1) if found else np.stack([band.ravel()[:0] for band in values])
+        return np.concatenate(found, axis=1) if found else values[:, 0, :0]
 
-    def _stored(
-        self, bands: Sequence[str], grid: Grid, window: Window
-    ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    def _stored(self, bands: Sequence[str], grid: Grid, window: Window) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each band's stored values, where the files have data, and where some band is zero or nodata."""
         shape = (window.height, window.width)
         values: list[np.ndarray] = []
         covered, all_nodata, some_empty = np.ones(shape, bool), np.ones(shape, bool), np.zeros(shape, bool)
         for raster, layers in groupby((self.layers[band] for band in bands), key=lambda layer: layer.raster):
             stored, inside = raster.read([layer.index for layer in layers], grid, window)
-            values += list(stored)
+            values.append(stored)
             if inside is not None:
                 covered &= inside
             if stored.dtype.kind == "f":
@@ -142,7 +141,7 @@ class Scene:
                 some_empty |= is_nodata.any(0)
             if stored.dtype.kind == "f":
                 some_empty |= ~stored.any(0)
-        return values, covered & ~all_nodata, some_empty
+        return np.concatenate(values) if len(values) > 1 else values[0], covered & ~all_nodata, some_empty
 
     def read(
         self, window: Window | None = None, bands: Sequence[str] | None = None, grid: Grid | None = None
@@ -162,10 +161,13 @@ class Scene:
         if self.options.mask_clouds:
             layer = self.layers[SCENE_CLASSES]
             valid &= ~np.isin(layer.raster.read([layer.index], grid, window)[0][0], CLOUDY_SCENE_CLASSES)
-        values = np.empty((len(bands), *valid.shape), encoding.units.dtype)
-        for counts, band, raw in zip(values, bands, stored, strict=True):
-            at = self.bands.index(band)
-            counts[:] = to_counts(raw, encoding.units, encoding.scales[at], encoding.offsets[at])
+        conversions = [(encoding.scales[at], encoding.offsets[at]) for at in map(self.bands.index, bands)]
+        if len(set(conversions)) == 1:
+            values = to_counts(stored, encoding.units, *conversions[0])
+        else:
+            values = np.stack(
+                [to_counts(raw, encoding.units, *own) for raw, own in zip(stored, conversions, strict=True)]
+            )
         if not valid.all():
             values *= valid
         return Pixels(values, valid, bands, encoding.units)

@@ -36,7 +36,7 @@ class Encoding:
 
 
 def to_counts(raw: np.ndarray, units: Units, scale: float, offset: float) -> np.ndarray:
-    """One band's stored values as uint16 reflectance counts or uint8 brightness. raw may be overwritten."""
+    """Stored values as uint16 reflectance counts or uint8 brightness. raw may be overwritten."""
     gain, shift = scale * units.full_scale, offset * units.full_scale
     if raw.dtype == units.dtype and abs(gain - 1) < 1e-6 and shift <= 0:
         if shift := round(-shift):
@@ -129,7 +129,7 @@ def decide_encoding(
 def _check(name: str, encoding: Encoding, bands: Sequence[str], sample: np.ndarray, offset_known: bool) -> None:
     count = sample.shape[1]
     ranks = [int(count * share) for share in (0.001, NEGATIVE_SHARE, 0.5)]
-    quantiles = np.sort(sample, axis=1)[:, ranks].T * np.array(encoding.scales) + encoding.offsets
+    quantiles = np.sort(sample.astype(np.float32), axis=1)[:, ranks].T * np.array(encoding.scales) + encoding.offsets
     darkest, low, middle = quantiles
     if middle.max() > (1.6 if encoding.units is Units.REFLECTANCE else 1.05):
         raise _ask(name, f"cannot be {encoding.describe()}: its median would be {middle.max():.4g}")

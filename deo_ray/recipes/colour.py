@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from deo_ray.recipes.base import on_device
@@ -46,19 +47,12 @@ def hue(rgb: Tensor, turn: np.ndarray) -> Tensor:
 
 
 def blur(rgb: Tensor, sigma: np.ndarray) -> Tensor:
-    """A Gaussian of nine taps with reflected edges, as one banded matrix on each side."""
+    """A Gaussian of nine taps with reflected edges."""
     kernel = np.exp(-0.5 * (np.arange(-4, 5) / sigma[:, None]) ** 2)
     kernel = np.where(kernel < 1e-12, 0, kernel)  # denormal numbers slow a CPU a hundredfold
-    weights = on_device(kernel / kernel.sum(1, keepdims=True), rgb)
-
-    def banded(size: int) -> Tensor:
-        places = (torch.arange(size, device=rgb.device)[:, None] + torch.arange(-4, 5, device=rgb.device)).abs()
-        places = (size - 1 - (size - 1 - places).abs()).clamp(min=0).expand(len(rgb), -1, -1)
-        return rgb.new_zeros(len(rgb), size, size).scatter_add_(2, places, weights[:, None].expand(-1, size, -1))
-
-    down = banded(rgb.shape[2])
-    across = down if rgb.shape[2] == rgb.shape[3] else banded(rgb.shape[3])
-    return down[:, None] @ (rgb.flatten(1, 2) @ across.mT).view(rgb.shape)
+    weights = on_device((kernel / kernel.sum(1, keepdims=True)).repeat(3, 0), rgb)[:, None, None]
+    planes = F.pad(rgb, (4, 4, 4, 4), mode="reflect").flatten(0, 1)[None]
+    return F.conv2d(F.conv2d(planes, weights, groups=len(weights)), weights.mT, groups=len(weights)).view(rgb.shape)
 
 
 def solarise(rgb: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
-"""Random resized crops of a whole batch, as two sparse weighted sums of rows."""
+"""Random resized crops of a whole batch, as one resampling matrix on each side."""
+
+import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from deo_ray.recipes.base import on_device
@@ -29,37 +30,31 @@ def draw_boxes(random: np.ndarray, extent: np.ndarray, area: tuple[float, float]
     return np.concatenate([tops, np.where(flip, lefts + widths, lefts), heights, np.where(flip, -widths, widths)], -1)
 
 
-def _taps(start: np.ndarray, length: np.ndarray, size: int, limit: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Antialiased bicubic resampling of spans to `size`: source places and weights, each (..., size, taps)."""
+def _resampling(start: np.ndarray, length: np.ndarray, size: int, limit: int, like: Tensor) -> Tensor:
+    """Antialiased bicubic resampling of spans of an axis of `limit` pixels to `size`: (..., size, limit)."""
     count = int(np.ceil(4 * max(1, np.abs(length).max() / size)))
     first, span = on_device(start, like)[..., None, None], on_device(length, like)[..., None, None]
     stretch = (span.abs() / size).clamp(min=1)
-    centres = first + (torch.arange(size, device=like.device)[:, None] + 0.5) * span / size
-    places = (centres - 2 * stretch + 0.5).floor() + torch.arange(count, device=like.device)
+    centres = first + (torch.arange(size, device=like.device) + 0.5) * span / size
+    places = (centres - 2 * stretch + 0.5).floor() + torch.arange(count, device=like.device)[:, None]
     t = ((places + 0.5 - centres) / stretch).abs_()
     weights = torch.where(t < 1, (1.5 * t - 2.5) * t * t + 1, ((-0.5 * t + 2.5) * t - 4) * t + 2) * (t < 2)
     weights *= (places + 1 > torch.minimum(first, first + span)) & (places < torch.maximum(first, first + span))
-    return places.clamp(0, limit - 1).int(), weights / weights.sum(-1, keepdim=True)
-
-
-def _blend_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    taps = rows.shape[-1]
-    weights = weights.expand(rows.shape).reshape(-1, taps)
-    return F.embedding_bag(rows.reshape(-1, taps), table, per_sample_weights=weights, mode="sum")
+    weights /= weights.sum(-2, keepdim=True).clamp(min=1e-6)
+    return like.new_zeros(*start.shape, size, limit).scatter_add_(-1, places.clamp(0, limit - 1).long().mT, weights.mT)
 
 
 def resized_crops(images: Tensor, boxes: np.ndarray, size: int) -> Tensor:
     """images: (batch, bands, H, W) floats. boxes: (batch, views, 4). Gives (batch, views, bands, size, size)."""
-    batch, bands, height, width = images.shape
-    views = boxes.shape[1]
-
-    def counting(count: int, step: int) -> Tensor:
-        return torch.arange(0, count * step, step, device=images.device, dtype=torch.int32)
-
-    columns, weights = _taps(boxes[..., 1], boxes[..., 3], size, width, images)
-    by_column = images.flatten(1, 2).mT.reshape(batch * width, bands * height)
-    narrowed = _blend_rows(by_column, columns + counting(batch, width).view(-1, 1, 1, 1), weights)
-    by_row = narrowed.view(batch * views, size, bands * height).mT.reshape(-1, size)
-    rows, weights = _taps(boxes[..., 0], boxes[..., 2], size, height, images)
-    planes = counting(batch * views * bands, height).view(batch, views, bands, 1, 1)
-    return _blend_rows(by_row, rows[:, :, None] + planes, weights[:, :, None]).view(batch, views, bands, size, size)
+    down = _resampling(boxes[..., 0], boxes[..., 2], size, images.shape[2], images)
+    across = _resampling(boxes[..., 1], boxes[..., 3], size, images.shape[3], images).mT
+    if not images.is_cpu:
+        return down[:, :, None] @ (images.flatten(1, 2)[:, None] @ across).unflatten(2, images.shape[1:3])
+    # The same products without their zeros, which a GPU does not notice and a CPU does.
+    crops = images.new_empty(*boxes.shape[:2], images.shape[1], size, size)
+    ends = np.sort([boxes[..., :2], boxes[..., :2] + boxes[..., 2:]], axis=0).clip(min=0)
+    for image, view in np.ndindex(*boxes.shape[:2]):
+        rows, columns = (slice(int(low), math.ceil(high)) for low, high in ends[:, image, view].T)
+        widened = images[image, :, rows, columns].contiguous() @ across[image, view, columns]
+        torch.bmm(down[image, view, :, rows].expand(len(widened), -1, -1), widened, out=crops[image, view])
+    return crops

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deo_ray import bands as B
 from deo_ray.errors import InputError
-from deo_ray.models.card import MULTISPECTRAL, OPTICAL, constant, select_bands, to_display
+from deo_ray.models.card import MULTISPECTRAL, OPTICAL, PHOTOGRAPH, constant, to_display
 from deo_ray.recipes import colour
 from deo_ray.recipes.base import Batch, full_precision, on_device
 from deo_ray.recipes.crops import DRAWS, draw_boxes, resized_crops
@@ -17,7 +17,7 @@ from deo_ray.recipes.crops import DRAWS, draw_boxes, resized_crops
 GLOBAL_VIEWS = 2
 COLOUR_DRAWS = 9
 # On a CPU, a few images at a time stay in the cache through all the passes.
-CPU_CHUNK_VALUES = 1_500_000
+CPU_CHUNK_VALUES = 600_000
 
 
 @dataclass
@@ -58,31 +58,23 @@ def make_views(batch: Batch, config: ViewsConfig, multispectral: bool) -> list[V
     groups = [(random[:, :GLOBAL_VIEWS], config.global_size, config.global_area, [1.0, 0.1], [0.0, 0.2])]
     if config.local_count:
         groups.append((random[:, GLOBAL_VIEWS:], config.local_size, config.local_area, [0.5], [0.0]))
-    bands = B.MULTISPECTRAL if multispectral else B.RGB
-    made = []
+    profile, made = MULTISPECTRAL if multispectral else PHOTOGRAPH, []
     with full_precision(batch.image):
-        chips = select_bands(batch.image.float(), batch.bands, bands)
-        mean = (
-            B.SENTINEL2_MEAN[: len(bands)] if batch.units is B.Units.REFLECTANCE else [255 * m for m in B.AERIAL_MEAN]
-        )
-        chips = torch.where(batch.valid[:, None], chips, constant(mean, chips))
+        # Resampling is linear, so the chips are normalised once, before they become a dozen views.
+        chips = profile.normalise(batch.image, batch.valid, batch.bands, batch.units)
+        if not multispectral:
+            chips = torch.where(batch.valid[:, None], chips, constant(OPTICAL.mean, chips))
         for draws, size, area, blur_chance, solarise_chance in groups:
             boxes = draw_boxes(draws[..., :DRAWS], batch.extent, area)
+            crops = _crop(chips, boxes, draws[..., DRAWS : DRAWS + 2], size, config.shift)
+            rgb = _optical(crops[:, :, :3], multispectral, config)
+            if config.sharp_rgb and batch.sharp is not None:
+                _sharpen(batch, boxes, crops, rgb)
             chances = np.broadcast_to(np.array([blur_chance, solarise_chance]).T, (*draws.shape[:2], 2))
-            crops = chips.new_empty(*draws.shape[:2], len(bands), size, size)
-            rgb = chips.new_empty(*draws.shape[:2], 3, size, size)
-            chunk = max(1, CPU_CHUNK_VALUES // crops[0].numel()) if chips.is_cpu else len(chips)
-            for start in range(0, len(chips), chunk):
-                some = slice(start, start + chunk)
-                cropped = _crop(chips[some], boxes[some], draws[some, :, DRAWS : DRAWS + 2], size, config.shift)
-                optical = rgb[some]
-                optical.copy_(_optical(cropped[:, :, :3], batch.units, config))
-                if multispectral:
-                    crops[some] = MULTISPECTRAL.standardise(cropped)
-                if config.sharp_rgb and batch.sharp is not None:
-                    _sharpen(batch, some, boxes, crops, rgb)
-                _recolour(optical.flatten(0, 1), draws[some, :, -COLOUR_DRAWS:], chances[some], order, config.colour)
-            if multispectral and config.altered_rgb_in_multispectral:
+            chunk = max(1, CPU_CHUNK_VALUES // rgb[0].numel()) if rgb.is_cpu else len(rgb)
+            for some in (slice(start, start + chunk) for start in range(0, len(rgb), chunk)):
+                _recolour(rgb[some].flatten(0, 1), draws[some, :, -COLOUR_DRAWS:], chances[some], order, config.colour)
+            if config.altered_rgb_in_multispectral:
                 crops[:, :, :3] = OPTICAL.standardise(rgb)
             made.append(Views(crops if multispectral else None, rgb))
     return made
@@ -96,24 +88,26 @@ def _crop(chips: Tensor, boxes: np.ndarray, random: np.ndarray, size: int, shift
     return torch.cat([resized_crops(chips[:, :3], boxes, size), resized_crops(chips[:, 3:], moved, size)], dim=2)
 
 
-def _optical(rgb: Tensor, units: B.Units, config: ViewsConfig) -> Tensor:
+def _optical(rgb: Tensor, is_standardised: bool, config: ViewsConfig) -> Tensor:
+    """A copy of the crops' RGB, from 0 to 1."""
+    mean, std = (
+        [value / B.TRUE_COLOUR_WHITE for value in values[:3]] for values in (MULTISPECTRAL.mean, MULTISPECTRAL.std)
+    )
+    rgb = (rgb * constant(std, rgb)).add_(constant(mean, rgb)) if is_standardised else rgb.clone()
     if config.altered_rgb_in_multispectral:
-        return (rgb / rgb.amax((2, 3, 4), keepdim=True).clamp(min=1)).clamp_(0, 1)
-    return to_display(rgb, units)
+        rgb /= rgb.amax((2, 3, 4), keepdim=True).clamp(min=1e-4)
+    return rgb.clamp_(0, 1)
 
 
-def _sharpen(batch: Batch, some: slice, boxes: np.ndarray, crops: Tensor, rgb: Tensor) -> None:
+def _sharpen(batch: Batch, boxes: np.ndarray, crops: Tensor, rgb: Tensor) -> None:
     """Replace the three RGB bands by the same crop of the chip's photograph."""
     assert batch.sharp is not None
-    which = [index for index, row in enumerate(batch.sharp_rows) if some.start <= row < some.stop]
-    if which:
-        rows = np.array([batch.sharp_rows[index] for index in which])
-        zoom = np.tile(np.array(batch.sharp.shape[2:]) / batch.extent[rows], 2)[:, None]
-        photographs = batch.sharp[which[0] : which[-1] + 1].float()
-        cropped = to_display(resized_crops(photographs, boxes[rows] * zoom, rgb.shape[-1]), B.Units.DISPLAY)
-        index = on_device(rows, rgb)
-        rgb.index_copy_(0, index, cropped)
-        crops[:, :, :3].index_copy_(0, index, OPTICAL.standardise(cropped))
+    rows = np.array(batch.sharp_rows)
+    zoom = np.tile(np.array(batch.sharp.shape[2:]) / batch.extent[rows], 2)[:, None]
+    cropped = to_display(resized_crops(batch.sharp.float(), boxes[rows] * zoom, rgb.shape[-1]), B.Units.DISPLAY)
+    index = on_device(rows, rgb)
+    rgb.index_copy_(0, index, cropped)
+    crops[:, :, :3].index_copy_(0, index, OPTICAL.standardise(cropped))
 
 
 def _recolour(rgb: Tensor, random: np.ndarray, chances: np.ndarray, order: list[int], strength: float) -> None:

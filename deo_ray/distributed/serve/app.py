@@ -56,7 +56,7 @@ def _application(config: ServeConfig, token: str | None) -> Any:
             ModelReplica,
             name=f"model-{name}",
             autoscaling_config=scaling,
-            max_ongoing_requests=MAX_ONGOING if config.gpus else MAX_ONGOING // 2,
+            max_ongoing_requests=MAX_ONGOING,
             ray_actor_options={"num_cpus": config.cpus, "num_gpus": config.gpus},
             logging_config=QUIET,
         ).bind(url, config.gpus > 0, config.threads, config.low_precision and cards[name]["kind"] == "cafe")

@@ -30,7 +30,7 @@ from deo_ray.mapping.predictor import Forward, batch_pixels, bind, device_of
 from deo_ray.models.bundle import open_bundle
 
 CACHED_CLASS_LISTS = 64
-MAX_ONGOING = 8
+MAX_ONGOING = 4
 Tiles = tuple[Forward, Sequence[Tensor]]
 
 
