@@ -5,6 +5,7 @@ kind: RayService
 metadata:
   name: deo-serve
 spec:
+  upgradeStrategy: {type: None}  # two clusters side by side would both run the jobs
   serveConfigV2: |
     http_options: {host: 0.0.0.0, port: 8000}
     applications:

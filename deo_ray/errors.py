@@ -14,7 +14,11 @@ class LimitError(InputError):
 
 
 class StorageError(DeoRayError):
-    """An object stayed unreadable or unwritable after retries, or failed its checksum."""
+    """An object stayed unreadable or unwritable after retries."""
+
+
+class ChecksumError(StorageError):
+    """An object is damaged, so trying again cannot help."""
 
 
 class TrainingError(DeoRayError):

@@ -50,6 +50,7 @@ def filesystem(url: str) -> fsspec.AbstractFileSystem:
     s3 = fsspec.filesystem(
         "s3",
         use_listings_cache=False,
+        anon=os.environ.get("AWS_NO_SIGN_REQUEST", "").upper() in ("YES", "TRUE", "1"),
         endpoint_url=os.environ.get("AWS_ENDPOINT_URL"),
         config_kwargs={"retries": {"total_max_attempts": 1}, "max_pool_connections": 64},
     )
@@ -84,6 +85,8 @@ def retried(url: str, action: Callable[[], T], patience: float | None = None) ->
         raise
     except FileNotFoundError as error:
         raise InputError(f"{url} does not exist") from error
+    except PermissionError as error:
+        raise InputError(f"{url} may not be used with these credentials: {error}") from error
     except Exception as error:
         raise StorageError(f"cannot use {url}: {error}") from error
 
@@ -95,7 +98,9 @@ def check_bucket(url: str) -> None:
         try:
             listing = {"Bucket": bucket, "Prefix": url[len(f"s3://{bucket}/") :], "MaxKeys": 1}
             retried(url, lambda: filesystem(url).call_s3("list_objects_v2", **listing), min(5, retry_seconds()))
-        except InputError:
+        except InputError as error:
+            if not isinstance(error.__cause__, FileNotFoundError):
+                raise
             raise InputError(f"the bucket {bucket!r} of {url} does not exist. Create it, or check the name") from None
         except StorageError as error:
             raise InputError(f"{error}. Check the AWS credentials and AWS_ENDPOINT_URL") from None
@@ -104,8 +109,10 @@ def check_bucket(url: str) -> None:
 def info(url: str) -> dict[str, Any] | None:
     try:
         return retried(url, lambda: filesystem(url).info(url))
-    except InputError:
-        return None
+    except InputError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            return None
+        raise
 
 
 def exists(url: str) -> bool:
@@ -114,6 +121,11 @@ def exists(url: str) -> bool:
 
 def is_folder(url: str) -> bool:
     return (info(url) or {}).get("type") == "directory"
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    if isinstance(error, PermissionError):
+        raise InputError(f"cannot list {error.filename}: {error.strerror}") from error
 
 
 def list_files(url: str, roots: Roots = None) -> dict[str, dict[str, Any]]:
@@ -125,7 +137,7 @@ def list_files(url: str, roots: Roots = None) -> dict[str, dict[str, Any]]:
     paths = [url] if Path(url).is_file() else []
     # People assemble data sets from links, which fsspec's walk would pass over. A link back up the tree is not
     # followed.
-    for folder, children, names in os.walk(url, followlinks=True):
+    for folder, children, names in os.walk(url, onerror=_refuse_unreadable, followlinks=True):
         here = resolved(folder)
         children[:] = [
             c for c in children if is_inside(f"{folder}/{c}", roots) and not is_inside(here, (f"{folder}/{c}",))

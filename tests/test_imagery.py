@@ -293,3 +293,16 @@ def test_inspect_shows_a_scene_shards_and_a_bundle(tmp_path, cli, chips, bundles
     assert '["bright", "dark"]' in cli("inspect", chips)
     assert "kind: segment" in cli("inspect", bundles["segment"])
     assert "does not exist" in cli("inspect", tmp_path / "absent.tif", status=2)
+
+
+def test_other_sensors_band_numbers_are_not_taken_for_sentinel_2s(tmp_path):
+    for name, bands in (("export.tif", ["b1", "b2", "b3", "b4"]), ("LE07_L1TP_1.tif", ["B2", "B3", "B4", "B5"])):
+        with pytest.raises(InputError, match="--bands"):
+            read(write_raster(tmp_path / name, counts()[:4], bands))
+
+
+def test_no_picture_in_a_folder_is_lost_or_taken_for_a_band(tmp_path):
+    for name in ("grid/tile_A1", "grid/tile_B1", "grid/tile_B2", "mixed/B02", "mixed/B03", "mixed/TCI", "mixed/ortho"):
+        write_raster(tmp_path / f"{name}.tif", photograph(8))
+    keys = [scene.key for scene in find_scenes(tmp_path)]
+    assert keys == ["grid/tile_A1", "grid/tile_B1", "grid/tile_B2", "mixed", "mixed/ortho"]

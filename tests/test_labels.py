@@ -158,6 +158,7 @@ def test_polygons_that_miss_the_imagery_or_misstate_their_crs_are_refused(tmp_pa
     "table",
     [
         "a.png,road\nb.png,road|water\n",
+        "image,class_id,class_name\na,0,road\nb,0,road\nb,1,water",
         "\ufeffimage;class\r\nA.PNG; road\r\n\r\nb;road\r\nb;Water\r\n",
         'My labels\nfile\tnote\tlabels\nimages/a.png\tx\troad\nimages\\b.png\ty\t"road, water"',
     ],
@@ -170,3 +171,30 @@ def test_a_table_of_classes_reads_however_it_was_saved(tmp_path, cli, table):
     shards = Shards(tmp_path / "s")
     assert [name.lower() for name in shards.manifest.classes] == ["road", "water"]
     assert shards.batch([0, 1]).target.tolist() == [[True, False], [True, True]]
+
+
+def test_labels_that_could_belong_to_another_image_or_class_are_refused(tmp_path, cli):
+    for folder in "AB":
+        write_raster(tmp_path / f"images/{folder}/1.tif", photograph())
+    mask = write_raster(tmp_path / "masks/A/1.png", IDS.astype(np.uint8))
+    for folder, order in (("A", [0, 1, 2]), ("B", [1, 0, 2])):
+        with rasterio.open(write_raster(tmp_path / f"palettes/{folder}/1.tif", IDS.astype(np.uint8)), "r+") as file:
+            file.write_colormap(1, {value: (100 * shade, 0, 0) for value, shade in enumerate(order)})
+    polygons = write_polygons(tmp_path / "p.gpkg", [(0, 0, 9, 9), (20, 20, 30, 30)], cover=["water", "forest"])
+    for labels, options, cause in [
+        (tmp_path / "masks", [], "B/1.tif does not exist"),
+        (mask, [], "cannot label 2 scenes"),
+        (tmp_path / "palettes", [], "another colour"),
+        (write_raster(tmp_path / "grey.tif", (IDS * 127.6).astype(np.uint8)), [], "could be a class or unlabelled"),
+        (polygons, ["--classes", "water,forest"], "--label-field"),
+    ]:
+        assert cause in cli("shard", tmp_path / "images", tmp_path / "s", "--labels", labels, *options, status=2)
+
+
+def test_a_finer_mask_is_not_read_through_its_blended_overviews(tmp_path, shard):
+    fine = from_origin(500_000, 5_000_000, 5, 5)
+    values = np.kron(IDS % 2 * 2, np.ones((2, 2))).astype(np.uint8)
+    values[::2] = 2 - values[::2]
+    with rasterio.open(write_raster(tmp_path / "m.tif", values, transform=fine), "r+") as file:
+        file.build_overviews([2], rasterio.enums.Resampling.average)
+    assert np.array_equal(shard(tmp_path / "m.tif")[1], IDS % 2)

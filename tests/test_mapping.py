@@ -27,6 +27,7 @@ from deo_ray.data.shards import Shards
 from deo_ray.errors import DeoRayError, StorageError
 from deo_ray.imagery.catalogue import find_scenes
 from deo_ray.imagery.raster import gdal_environment
+from deo_ray.mapping.batch import plan_tasks, run_task
 from deo_ray.mapping.maps import map_scene
 from deo_ray.mapping.options import Extras, MapOptions
 from deo_ray.mapping.vectors import trace
@@ -353,3 +354,22 @@ def test_a_full_disk_a_failed_read_or_an_interruption_leaves_no_file(tmp_path):
     with pytest.raises(DeoRayError, match=r"a\.tif is damaged"):
         map_scene(brightest_band(256), scene, out / "map.tif")
     assert not list(out.iterdir())
+
+
+def test_a_batch_replaces_only_what_it_made_from_the_same_scene(tmp_path):
+    def run(year, options, *extras):
+        [task] = plan_tasks("model", [tmp_path / year], tmp_path / "out", options, extras)
+        return run_task(task, brightest_band(), options, overwrite=False)["status"]
+
+    for year in ("2023", "2024"):
+        write_raster(tmp_path / year / "a.tif", photograph(16))
+    usual, other = MapOptions(), MapOptions(threshold=0.5)
+    assert [run("2023", usual), run("2023", usual), run("2023", other), run("2024", other)] == [
+        "done",
+        "skipped",
+        "done",
+        "failed",
+    ]
+    (tmp_path / "out/a.gpkg").write_text("mine")
+    assert [run("2023", other), run("2023", other, "vectors")] == ["skipped", "failed"]
+    assert (tmp_path / "out/a.gpkg").read_text() == "mine"

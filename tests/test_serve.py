@@ -2,17 +2,11 @@
 
 import io
 import json
-import os
 import shutil
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 
-import httpx
 import numpy as np
-import psutil
 import pytest
 import torch
 from PIL import Image
@@ -20,58 +14,9 @@ from PIL import Image
 from deo_ray import storage
 from tests import helpers
 from tests.helpers import read_raster, ten_band_file, write_raster
-from tests.servers import free_ports, wait_for
+from tests.servers import serving, wait_for
 
 HOSTILE = "<img src=x onerror=alert(1)>"
-
-
-class Server(httpx.Client):
-    def processes(self, title=""):
-        found = []
-        for child in psutil.Process(self.process.pid).children(recursive=True):
-            with suppress(psutil.Error):
-                found += [child] if title in " ".join(child.cmdline()) else []
-        return found
-
-    def replicas(self, model):
-        return self.processes(f"ServeReplica:deo-ray:model-{model}")
-
-    def map(self, model, path, after=None, **fields):
-        files = {name: (file.name, file.read_bytes()) for name, file in (("image", path), ("after", after)) if file}
-        return self.post(f"/v1/models/{model}/map", files=files, data=fields)
-
-    def finished(self, job_id):
-        return wait_for(
-            lambda: (job := self.get(f"/v1/jobs/{job_id}").json()).get("status") in ("done", "failed") and job,
-            180,
-            "the job's end",
-        )
-
-
-@contextmanager
-def serving(log, models, *options, token=None):
-    [port] = free_ports(1)
-    command = [
-        sys.executable,
-        "-m",
-        "deo_ray",
-        "serve",
-        *(f"{name}={url}" for name, url in models.items()),
-        "--port",
-        port,
-        *options,
-    ]
-    with log.open("w") as output, Server(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as server:
-        environment = os.environ | ({"DEO_RAY_TOKEN": token} if token else {})
-        server.process = subprocess.Popen(list(map(str, command)), env=environment, stdout=output, stderr=output)
-        try:
-            wait_for(lambda: "Serving" in log.read_text() or server.process.poll() is not None, 120, "the server")
-            assert server.process.poll() is None, log.read_text()
-            yield server
-        finally:
-            for process in [*server.processes(), server.process]:
-                with suppress(psutil.Error):
-                    process.kill()
 
 
 @pytest.fixture(scope="module")

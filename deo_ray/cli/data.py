@@ -40,6 +40,7 @@ def inspect(
     source: Annotated[str, Argument(metavar="SRC", help="A scene, a shard set or a model bundle.")],
     preview: Annotated[str | None, Option(help="Where a scene's picture goes; by default a temporary file.")] = None,
     as_json: o.Json = False,
+    overwrite: o.Overwrite = False,
     bands: o.Bands = None,
     units: o.UnitsOption = None,
     scale: o.Scale = None,
@@ -52,18 +53,21 @@ def inspect(
 
     from deo_ray import storage
     from deo_ray.data.manifest import MANIFEST, read_manifest
+    from deo_ray.mapping.outputs import check_outputs
 
     url = storage.absolute(source)
     storage.check_bucket(url)
     is_folder = storage.is_folder(url)
     if is_folder and storage.exists(f"{url}/model.json"):
         found = storage.read_json(f"{url}/model.json")
-    elif is_folder and storage.exists(f"{url}/{MANIFEST}"):
+    elif (
+        is_folder and storage.exists(f"{url}/{MANIFEST}") and "format_version" in storage.read_json(f"{url}/{MANIFEST}")
+    ):
         found = asdict(manifest := read_manifest(url))
         found["shards"] = f"{len(manifest.shards)} files, {sum(shard.bytes for shard in manifest.shards) / 1e6:,.1f} MB"
     else:
-        if (preview and not preview.lower().endswith(".png")) or (preview and storage.absolute(preview) == url):
-            raise InputError("--preview must be a new file that ends in .png")
+        if preview:
+            check_outputs({"preview": preview}, [url], overwrite)
         preview = preview or f"{mkdtemp(prefix='deo-ray-')}/preview.png"
         found = _describe_scene(url, o.reading(bands, units, scale, offset, mask_clouds, crs), preview) | {
             "preview": preview
@@ -97,6 +101,7 @@ def shard(
     units: o.UnitsOption = None,
     scale: o.Scale = None,
     offset: o.Offset = None,
+    after_offset: o.AfterOffset = None,
     mask_clouds: o.MaskClouds = False,
     crs: o.Crs = None,
     workers: o.Workers = None,
@@ -124,7 +129,7 @@ def shard(
         source = read_dataset(dataset or "", list(sources))
     given = {
         k: v
-        for k, v in vars(o.reading(bands, units, scale, offset, mask_clouds, crs)).items()
+        for k, v in vars(o.reading(bands, units, scale, offset, mask_clouds, crs, after_offset)).items()
         if v is not None and v is not False
     }
     if source.read_arrays and (given or size):

@@ -37,6 +37,7 @@ def map_(
     units: o.UnitsOption = None,
     scale: o.Scale = None,
     offset: o.Offset = None,
+    after_offset: o.AfterOffset = None,
     mask_clouds: o.MaskClouds = False,
     crs: o.Crs = None,
     overwrite: o.Overwrite = False,
@@ -53,7 +54,7 @@ def map_(
         overlap,
         resolution,
         resample,
-        o.reading(bands, units, scale, offset, mask_clouds, crs),
+        o.reading(bands, units, scale, offset, mask_clouds, crs, after_offset),
     )
     extras, bundle = (
         Extras(confidence, vectors, stac, preview, cost_maps),
@@ -92,6 +93,7 @@ def map_batch(
     units: o.UnitsOption = None,
     scale: o.Scale = None,
     offset: o.Offset = None,
+    after_offset: o.AfterOffset = None,
     mask_clouds: o.MaskClouds = False,
     crs: o.Crs = None,
     workers: o.Workers = None,
@@ -114,7 +116,7 @@ def map_batch(
         overlap,
         resolution,
         resample,
-        o.reading(bands, units, scale, offset, mask_clouds, crs),
+        o.reading(bands, units, scale, offset, mask_clouds, crs, after_offset),
     )
     card, destination = read_card(model), lasting(places[-1])
     options.prompts_for(card.kind, after is not None)
@@ -139,7 +141,7 @@ def map_batch(
         )
     print(f"{destination}: {counts['done']} mapped, {counts['skipped']} already done, {counts['failed']} failed")
     if counts["failed"]:
-        raise InputError(f"{counts['failed']} of {len(tasks)} scenes failed. Each one's .result.json has its cause")
+        raise InputError(f"{counts['failed']} of {len(tasks)} scenes failed., for the causes above")
 
 
 def job_arguments(words: Sequence[str]) -> list[str]:

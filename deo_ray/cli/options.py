@@ -23,6 +23,7 @@ Bands = Annotated[str | None, Option(help="The file's bands in file order, such 
 UnitsOption = Annotated[Units | None, Option("--units", case_sensitive=False, help="Where the file does not say.")]
 Scale = Annotated[float | None, Option(help="Stored value x scale + offset runs from 0 to 1.")]
 Offset = Annotated[float | None, Option(help="-0.1 (or -1000) removes Sentinel-2's offset; 0 says that there is none.")]
+AfterOffset = Annotated[float | None, Option(help="The later scene's offset, where it differs.")]
 MaskClouds = Annotated[
     bool, Option("--mask-clouds", help="Leave out what Sentinel-2's SCL band calls cloud or shadow.")
 ]
@@ -36,7 +37,7 @@ PromptedClasses = Annotated[
 ]
 Threshold = Annotated[float | None, Option(help='Pixels whose top probability is lower become "other".')]
 LowPrecision = Annotated[
-    bool, Option("--low-precision", help="CAFe-DINO's ViT in int8: faster, and a few pixels change.")
+    bool, Option("--low-precision", help="bf16 on a GPU, or CAFe-DINO's ViT in int8: faster, and a few pixels change.")
 ]
 
 
@@ -58,10 +59,11 @@ def reading(
     offset: float | None,
     mask_clouds: bool,
     crs: str | None,
+    after_offset: float | None = None,
 ) -> "ReadOptions":
     from deo_ray.imagery.options import ReadOptions
 
-    return ReadOptions(typed_list(bands), units, scale, offset, mask_clouds, crs)
+    return ReadOptions(typed_list(bands), units, scale, offset, mask_clouds, crs, after_offset)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,7 +1,7 @@
 """A user's own scenes and labels, as a source of shards."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -13,9 +13,10 @@ from deo_ray.data.datasets.listing import read_table
 from deo_ray.data.source import Item, Source
 from deo_ray.errors import DeoRayError, InputError
 from deo_ray.imagery.catalogue import find_all_scenes, is_raster, stem
-from deo_ray.imagery.masks import Mask, MaskCoding, decide_coding
+from deo_ray.imagery.masks import Mask, MaskCoding, Survey, decide_coding
 from deo_ray.imagery.polygons import VECTOR_SUFFIXES, PolygonCoding, Polygons
 
+_IMAGE_ENDING = re.compile(r"[_.-](sat|img|image|rgb)$")
 _LABEL_ENDING = re.compile(r"[_.-](masks?|labels?|gt)$", re.IGNORECASE)
 
 
@@ -36,19 +37,26 @@ def _partners(items: Sequence[Item], candidates: Iterable[tuple[str, str]], kind
         key = fold(_LABEL_ENDING.sub("", key))
         by_path[key].append(url)
         by_name[storage.name(key)].append(url)
-    found = []
+    found, names = [], Counter(fold(storage.name(item.key)) for item in items)
     for item in items:
-        urls = by_path.get(fold(item.key)) or by_name.get(fold(storage.name(stem(item.image)))) or [""]
+        key = fold(item.key)
+        # A bare name is enough only where no other image has it.
+        spellings = [by_path.get(key), by_path.get(_IMAGE_ENDING.sub("", key))]
+        urls = (
+            next(filter(None, spellings), None)
+            or (names[storage.name(key)] == 1 and by_name.get(storage.name(key)))
+            or [""]
+        )
         if len(urls) > 1:
             raise InputError(f"{item.image} has more than one {kind}: {urls[0]} and {urls[1]}")
         found.append(urls[0])
     if not any(found):
         raise InputError(f"no {kind} in {place} is named like an image, such as {storage.name(items[0].image)}")
-    return [url or f"{place}/{storage.name(item.image)}" for item, url in zip(items, found, strict=True)]
+    return [url or f"{place}/{item.key}.tif" for item, url in zip(items, found, strict=True)]
 
 
 def _mask_coding(urls: Sequence[str], typed: Sequence[str] | None) -> MaskCoding:
-    def survey(url: str) -> tuple[set[int], int | None] | DeoRayError:
+    def look(url: str) -> Survey | DeoRayError:
         try:
             with closing(Mask(url)) as mask:
                 return mask.survey()
@@ -56,12 +64,21 @@ def _mask_coding(urls: Sequence[str], typed: Sequence[str] | None) -> MaskCoding
             return error  # it is reported with the other bad files, when it is read
 
     with ThreadPoolExecutor(8) as threads:
-        surveys = list(threads.map(survey, urls))
-    readable = [entry for entry in surveys if isinstance(entry, tuple)]
+        surveys = list(threads.map(look, urls))
+    readable = [entry for entry in surveys if isinstance(entry, Survey)]
     if not readable:
         raise InputError(str(surveys[0]))
-    found = set().union(*(values for values, _ in readable))
-    coding = decide_coding(found, {nodata for _, nodata in readable if nodata is not None}, typed)
+    found = set().union(*(survey.values for survey in readable))
+    colours: dict[int, tuple[int, ...]] = {}
+    for survey in readable:
+        if swapped := [
+            value for value, colour in survey.colours.items() if colours.setdefault(value, colour) != colour
+        ]:
+            raise InputError(
+                f"{survey.name} gives the value {swapped[0]} another colour than earlier masks do. "
+                "Save the masks as RGB"
+            )
+    coding = decide_coding(found, {survey.nodata for survey in readable if survey.nodata is not None}, typed)
     check_names(coding.classes)
     return coding
 
@@ -74,6 +91,8 @@ def _polygon_coding(urls: Sequence[str], options: LabelOptions, per_image: bool)
         values |= {fold(value): value for value in reversed(file.values(field)) if fold(value) not in values}
     found = sorted(values.values(), key=lambda value: (not value.isdigit(), len(value) * value.isdigit(), fold(value)))
     typed = [entry.split("=", 1) for entry in options.classes or ()]
+    unlabelled = tuple(entry[0].strip() for entry in typed if entry[-1].strip() == "-")
+    typed = [entry for entry in typed if entry[-1].strip() != "-"]
     names = [entry[-1].strip() for entry in typed] or found or ["foreground"]
     spellings = [entry[0].strip() for entry in typed] or names
     named_background = "background" in map(fold, names)
@@ -84,11 +103,18 @@ def _polygon_coding(urls: Sequence[str], options: LabelOptions, per_image: bool)
         ]
         own = next((s for n, s in zip(names, spellings, strict=True) if fold(n) == "background"), "background")
         names, spellings = ["background", *(name for name, _ in others)], [own, *(spelling for _, spelling in others)]
-    if not field and len(names) > 2:
+    if not field and len(names) - background > 1:
         raise InputError(f"say which field of {urls[0]} holds the class, with --label-field")
     if len(names) < 2:
         raise InputError(f"{urls[0]} has one class and the rest is unlabelled: training needs two classes")
-    return PolygonCoding(tuple(check_names(names)), field, background, per_image, tuple(spellings))
+    return PolygonCoding(
+        tuple(check_names(names)),
+        field,
+        background,
+        per_image or options.outside == "background",
+        tuple(spellings),
+        unlabelled,
+    )
 
 
 def _classified(items: Sequence[Item], labels: Sequence[Sequence[str]], typed: Sequence[str] | None) -> Source:
@@ -109,23 +135,28 @@ def _classified(items: Sequence[Item], labels: Sequence[Sequence[str]], typed: S
 
 def _table_labels(items: Sequence[Item], url: str) -> list[list[str]]:
     """Rows of an image's name and its classes. Rows above the first image are titles."""
-    rows = [(fold(stem(row[0].replace("\\", "/"))), row[1:]) for row in read_table(url)]
-    names = {fold(name) for item in items for name in (item.key, storage.name(item.key))}
-    start = next((n for n, (key, _) in enumerate(rows) if key in names or storage.name(key) in names), len(rows))
+    keys, names = {fold(item.key) for item in items}, Counter(fold(storage.name(item.key)) for item in items)
+    by_name = {storage.name(key): key for key in keys if names[storage.name(key)] == 1}
+
+    def image_of(cell: str) -> str | None:
+        """The image whose path ends the cell's, or else the only one with its name."""
+        parts = fold(stem(cell.replace("\\", "/"))).split("/")
+        endings = ("/".join(parts[first:]) for first in range(len(parts)))
+        return next((ending for ending in endings if ending in keys), by_name.get(parts[-1]))
+
+    rows = [(image_of(row[0]), row[1:]) for row in read_table(url)]
+    start = next((n for n, (key, _) in enumerate(rows) if key), len(rows))
     columns = slice(None)
-    if start:
-        header = [fold(cell) for cell in rows[start - 1][1]]
-        named = [n for n, cell in enumerate(header) if re.fullmatch(r"(class|label|categor|tag)\w*( ?\d+)?", cell)]
-        if len(list(filter(None, header))) > 1 and not named:
-            raise InputError(
-                f"{url} has several columns. Title the one with the classes 'class', and the first 'image'"
-            )
-        columns = slice(named[0], named[-1] + 1) if named else columns
-    classes = defaultdict[str, list[str]](list)
+    if start and len(list(filter(None, header := [fold(cell) for cell in rows[start - 1][1]]))) > 1:
+        named = [n for n, cell in enumerate(header) if re.fullmatch(r"(class|label|categor|tag)[\w ]*", cell)]
+        named = [n for n in named if not header[n].endswith(("id", "index", "code"))] or named
+        if len({header[n].rstrip("0123456789_ ") for n in named}) != 1:
+            raise InputError(f"{url} has several columns. Title only the one with the classes 'class'")
+        columns = slice(named[0], named[-1] + 1)
+    classes = defaultdict[str | None, list[str]](list)
     for key, cells in rows[start:]:
-        own = [name.strip() for cell in cells[columns] for name in re.split("[|;,]", cell) if name.strip()]
-        classes[key if key in names else storage.name(key)] += own
-    labels = [classes.get(fold(item.key)) or classes.get(fold(storage.name(item.key))) for item in items]
+        classes[key] += [name.strip() for cell in cells[columns] for name in re.split("[|;,]", cell) if name.strip()]
+    labels = [classes.get(fold(item.key)) for item in items]
     if missing := [item.image for item, own in zip(items, labels, strict=True) if not own]:
         raise InputError(f"{url} gives no class for {len(missing)} images, such as {missing[0]}")
     return [own or [] for own in labels]
@@ -144,6 +175,12 @@ def _label_files(items: Sequence[Item], location: str, options: LabelOptions) ->
         urls = _partners(
             items, ((stem(url.removeprefix(location + "/")), url) for url in usable), "label file", location
         )
+    elif len(items) > 1 and is_raster(location):
+        with closing(Mask(location)) as mask:
+            if not mask.raster.grid.is_placed:
+                raise InputError(
+                    f"{location} has no georeferencing, so it cannot label {len(items)} scenes. Give a folder of masks"
+                )
     distinct = list(dict.fromkeys(urls))
     is_vector = any(url.lower().endswith(VECTOR_SUFFIXES) for url in distinct)
     coding = _polygon_coding(distinct, options, per_image) if is_vector else _mask_coding(distinct, options.classes)

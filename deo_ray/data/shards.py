@@ -17,7 +17,7 @@ import torch
 from deo_ray import storage
 from deo_ray.classes import UNLABELLED
 from deo_ray.data.manifest import read_manifest
-from deo_ray.errors import InputError, StorageError
+from deo_ray.errors import ChecksumError, InputError
 from deo_ray.recipes.base import Batch
 
 CONCURRENT_REQUESTS = 16
@@ -77,7 +77,7 @@ class Shards:
             for _ in range(3):
                 if zlib.crc32(record := storage.read_bytes(url, offset, offset + length)) == crc:
                     return record
-            raise StorageError(f"{url} fails its checksum at byte {offset}. Delete it and run `deo-ray shard` again")
+            raise ChecksumError(f"{url} fails its checksum at byte {offset}. Delete it and run `deo-ray shard` again")
 
         if self._cache is None or number >= self._cached_shards:
             return fetch()

@@ -126,6 +126,11 @@ def open_labels(source: Source, item: Item, grid: Grid) -> Mask | Polygons:
     assert item.labels is not None
     coding = source.coding
     labels = Polygons(item.labels, coding) if isinstance(coding, PolygonCoding) else Mask(item.labels, coding)
+    if isinstance(labels, Mask) and source.reading.crs:
+        # A mask that was drawn on the image shares its wrong CRS, and so its correction.
+        with closing(labels), open_scene(item.image, replace(source.reading, crs=None)) as scene:
+            is_shared = labels.raster.grid.crs == scene.grid.crs
+        labels = Mask(item.labels, labels.coding, source.reading.crs if is_shared else None)
     labels.check_fits(grid, item.image, source.labels_cover_image)
     return labels
 
@@ -141,7 +146,7 @@ def _cut(source: Source, item: Item, chips: range | None) -> Iterator[Sample]:
     with ExitStack() as stack:
         scene = stack.enter_context(open_scene(item.image, source.reading))
         grid, size = scene.grid, source.size
-        after = stack.enter_context(open_scene(item.after, source.reading)) if item.after else None
+        after = stack.enter_context(open_scene(item.after, source.reading.for_later_date())) if item.after else None
         if after:
             check_pair(scene, after)
         labels = stack.enter_context(closing(open_labels(source, item, grid))) if item.labels else None

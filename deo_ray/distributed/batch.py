@@ -34,7 +34,7 @@ def map_tasks(
     if workers is not None and workers < 1:
         raise InputError(f"--workers is at least 1, not {workers}")
     with cluster.connected():
-        gpus, cpus = sum(cluster.node_resources("GPU")), cluster.node_resources("CPU") or [1.0]
+        gpus, cpus = cluster.gpus_within_reach(), cluster.node_resources("CPU") or [1.0]
         count = min(len(tasks), workers or int(gpus or sum(cpus)) or 1)
         threads = 1 if gpus else max(1, min(int(min(cpus)), int(sum(cpus)) // count))
         actor = ray.remote(num_cpus=threads, num_gpus=int(bool(gpus)), max_restarts=-1, max_task_retries=2)(Mapper)
@@ -52,9 +52,7 @@ def map_tasks(
                 cause = str(error).strip().splitlines()[-1]
                 if task is None:
                     raise InputError(f"a worker could not load {model}: {cause}") from error
-                result = task.record(
-                    "failed", owns_outputs=(task.result() or {}).get("owns_outputs", False), error=cause
-                )
+                result = task.record("failed", task.owned_files(), error=cause)
             if waiting:
                 running[mapper.map.remote(waiting[-1], options, overwrite)] = (mapper, waiting.pop())
             if task:

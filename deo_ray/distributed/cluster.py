@@ -13,6 +13,7 @@ from typing import Any
 
 import ray
 from pyarrow.fs import FSSpecHandler, PyFileSystem
+from ray._private.state import state
 
 from deo_ray import storage
 from deo_ray.console import say
@@ -82,12 +83,19 @@ def node_resources(name: str) -> list[float]:
     return [amount for node in ray.nodes() if node["Alive"] and (amount := node["Resources"].get(name, 0))]
 
 
-def can_grow() -> bool:
-    """Whether an autoscaler can add nodes. It reports its node types only where it has some to start."""
-    from ray._private.state import state
-
+def _growing_groups() -> list[Any]:
+    """The kinds of node that an autoscaler may add."""
     config = state.get_cluster_config()
-    return bool(config and any(group.max_count for group in config.node_group_configs))
+    return [group for group in config.node_group_configs if group.max_count] if config else []
+
+
+def can_grow() -> bool:
+    return bool(_growing_groups())
+
+
+def gpus_within_reach() -> float:
+    """Those there now, or else those of one node that an autoscaler would add."""
+    return sum(node_resources("GPU")) or max((group.resources.get("GPU", 0) for group in _growing_groups()), default=0)
 
 
 def ray_storage(url: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ray.train.torch import TorchTrainer
 from deo_ray import errors, storage
 from deo_ray.console import say
 from deo_ray.distributed import cluster
-from deo_ray.errors import DeoRayError, InputError, TrainingError
+from deo_ray.errors import ChecksumError, DeoRayError, InputError, TrainingError
 from deo_ray.training import checkpoints
 from deo_ray.training.config import TrainConfig
 from deo_ray.training.job import Job
@@ -36,7 +36,7 @@ def _worker(launch: dict[str, Any]) -> None:
         return
     try:
         train(job, ray.train.report)
-    except DeoRayError as error:
+    except (InputError, ChecksumError, TrainingError) as error:
         storage.write_json(
             f"{job.folder}/{FAILURE}", {"launch": launch["id"], "kind": type(error).__name__, "message": str(error)}
         )
@@ -52,8 +52,9 @@ def _failure(job: Job, launch: str) -> DeoRayError | None:
 def fit_to_cluster(train: TrainConfig) -> None:
     """Fill in the workers and their resources from what the cluster has, and refuse what it can never give."""
     gpus, cpus, grows = cluster.node_resources("GPU"), cluster.node_resources("CPU") or [4.0], cluster.can_grow()
-    train.use_gpu = bool(gpus) if train.use_gpu is None else train.use_gpu
-    train.workers = train.workers or (max(1, int(sum(gpus))) if train.use_gpu else 1)
+    reachable = cluster.gpus_within_reach()
+    train.use_gpu = bool(reachable) if train.use_gpu is None else train.use_gpu
+    train.workers = train.workers or (max(1, int(reachable)) if train.use_gpu else 1)
     train.check_workers(train.workers)
     needed = train.min_workers or train.workers
     if train.use_gpu and needed > sum(gpus) and not grows:
@@ -73,7 +74,17 @@ def is_finished(job: Job) -> bool:
 
 
 def fit(job: Job, callbacks: Sequence[Any] = ()) -> None:
-    """Run a prepared job on the connected cluster."""
+    """Run a prepared job on the connected cluster. Restarts count against it only while it makes no progress."""
+    while True:
+        before = checkpoints.latest(job.folder)
+        if (cause := _launch(job, callbacks)) is None:
+            return
+        if checkpoints.latest(job.folder) == before:
+            raise TrainingError(f"the workers kept failing, last with: {cause}. The same command resumes the run")
+
+
+def _launch(job: Job, callbacks: Sequence[Any]) -> str | None:
+    """Gives the last cause where Ray gave up restarting the workers."""
     train, launch = job.train, uuid.uuid4().hex[:12]
     scaling = ray.train.ScalingConfig(
         num_workers=(train.min_workers, train.workers) if train.min_workers else train.workers,
@@ -90,16 +101,14 @@ def fit(job: Job, callbacks: Sequence[Any] = ()) -> None:
     trainer = TorchTrainer(
         _worker, train_loop_config={"job": job, "id": launch}, scaling_config=scaling, run_config=run
     )
+    cause = None
     try:
         trainer.fit()
     except ray.train.TrainingFailedError as error:
         cause = str(error).strip().splitlines()[-1]
-        gave_up = TrainingError(
-            f"the workers failed {train.max_restarts + 1} times, last with: {cause}. The same command resumes the run"
-        )
-        raise _failure(job, launch) or gave_up from error
     if failure := _failure(job, launch):
         raise failure
+    return cause
 
 
 def run_job(job: Job) -> str:

@@ -9,7 +9,7 @@ def run_trial(config: dict[str, Any], plan: Any) -> None:
     from ray.tune.integration.ray_train import TuneReportCallback
 
     from deo_ray.distributed.train import fit, is_finished
-    from deo_ray.training.logs import read_metrics
+    from deo_ray.training.logs import read_metrics, reportable
 
     job, trial = plan.trial_for(config)
     curve = trial.curve
@@ -18,10 +18,7 @@ def run_trial(config: dict[str, Any], plan: Any) -> None:
             fit(job, [TuneReportCallback()])
             return
         # It finished while no driver was listening.
-        rows = [
-            row | {"percent": 100 * row["step"] / job.steps} for row in read_metrics(job.folder) if plan.metric in row
-        ]
-        curve = [{key: value for key, value in row.items() if isinstance(value, int | float)} for row in rows]
+        curve = [reportable(row, job.steps) for row in read_metrics(job.folder) if plan.metric in row]
     # The searcher and ASHA learn of earlier trials by hearing their results again.
     for point in curve:
         tune.report(dict(point))

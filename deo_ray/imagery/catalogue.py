@@ -14,6 +14,8 @@ from deo_ray.imagery.sentinel2 import PRODUCT_METADATA
 
 _RESOLUTION = re.compile(r"[_-]?(\d+)m$")
 _LAST_WORD = re.compile(r"(.*?)([A-Za-z][A-Za-z0-9]*)$")
+# The previews and masks that come with a product's bands.
+_COMPANION = re.compile(r"[/_.-](tci|pvi|aot|wvp|cld|snw|qa\d*|mask|thumbnail|preview|visual|overview)$", re.IGNORECASE)
 _EARTH_ENGINE_EXPORT = re.compile(r"_\((Raw|raw)\)$")
 
 
@@ -70,22 +72,22 @@ def read_stac_item(url: str) -> dict[str, Any] | None:
 
 
 def _scenes_in_folder(folder: str, urls: list[str], roots: storage.Roots) -> dict[str, list[str]]:
-    found = products(urls)
+    rasters = [url for url in urls if is_raster(url)]
+    # tile_B1 and tile_B2 are not bands where there is a tile_A1.
+    squares = {found[1] for url in rasters if (found := re.fullmatch(r"(.*?)[AC-Z]\d{1,2}", stem(storage.name(url))))}
+    found = {product: files for product, files in products(rasters).items() if product not in squares}
     members = {file.url for files in found.values() for file in files}
-    loose = [url for url in urls if is_raster(url) and url not in members]
-    if len(found) == 1 and all(storage.name(url).startswith(next(iter(found))) for url in loose):
-        return {folder: urls}  # the other rasters are its previews and masks
+    loose = [url for url in rasters if url not in members]
+    if not found and all(_COMPANION.search(stem(url)) for url in loose):
+        items = [url for url in urls if url.endswith(".json") and not url.endswith(".result.json")]
+        if items := [url for url in items if storage.is_inside(url, roots) and read_stac_item(url)]:
+            return {url: [url] for url in items}
+    if found:
+        loose = [url for url in loose if not _COMPANION.search(_RESOLUTION.sub("", stem(url)))]
+    if len(found) == 1 and not loose:
+        return {folder: urls}
     scenes = {f"{folder}/{product}*": [file.url for file in files] for product, files in found.items()}
-    loose = [url for url in loose if not any(product and storage.name(url).startswith(product) for product in found)]
-    scenes |= {url: [url] for url in (*loose, *(url for url in urls if re.search(r"/S2[^/]*\.zip$", url)))}
-    return scenes or {
-        url: [url]
-        for url in urls
-        if url.endswith(".json")
-        and not url.endswith(".result.json")
-        and storage.is_inside(url, roots)
-        and read_stac_item(url)
-    }
+    return scenes | {url: [url] for url in (*loose, *(url for url in urls if re.search(r"/S2[^/]*\.zip$", url)))}
 
 
 def find_scenes(source: storage.Location, roots: storage.Roots = None) -> list[FoundScene]:

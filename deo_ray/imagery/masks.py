@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from rasterio.enums import ColorInterp
 from rasterio.windows import Window
 
 from deo_ray.classes import MAX_LABEL_CLASSES, UNLABELLED, check_names
 from deo_ray.errors import InputError
 from deo_ray.imagery.grid import Grid
+from deo_ray.imagery.options import ReadOptions
 from deo_ray.imagery.raster import Raster
 
 COLOUR = 1 << 24  # marks a packed colour, so that it cannot be taken for an id
@@ -47,9 +50,16 @@ def _distinct(values: np.ndarray) -> np.ndarray:
     return np.unique(flat[np.r_[True, flat[1:] != flat[:-1]]])  # masks are mostly runs
 
 
+class Survey(NamedTuple):
+    name: str
+    values: set[int]
+    nodata: int | None
+    colours: dict[int, tuple[int, ...]]  # of its values, where it has a palette
+
+
 class Mask:
-    def __init__(self, url: str, coding: MaskCoding | None = None) -> None:
-        self.raster, self.coding = Raster(url), coding
+    def __init__(self, url: str, coding: MaskCoding | None = None, crs: str | None = None) -> None:
+        self.raster, self.coding = Raster(url, ReadOptions(crs=crs), overviews=False), coding  # they blend classes
 
     def close(self) -> None:
         self.raster.close()
@@ -88,8 +98,7 @@ class Mask:
             values = np.where((red == green) & (red == blue), red, COLOUR | red << 16 | green << 8 | blue)[None]
         return values[0] if covered is None else np.where(covered, values[0], ABSENT)
 
-    def survey(self) -> tuple[set[int], int | None]:
-        """The values that it holds, and its nodata tag."""
+    def survey(self) -> Survey:
         grid, found = self.raster.grid, set()
         for window in grid.blocks(1024, 4096):
             found |= set(_distinct(self._values(grid, window)).tolist()) - {ABSENT}
@@ -98,8 +107,10 @@ class Mask:
                     f"the mask {self.raster.name} holds over {MAX_LABEL_CLASSES} different values. "
                     "Is it an image, or was it saved as JPEG?"
                 )
-        nodata = self.raster.dataset.nodata
-        return found, int(nodata) if nodata in found else None
+        dataset = self.raster.dataset
+        palette = dataset.colormap(1) if dataset.colorinterp[0] is ColorInterp.palette else {}
+        colours = {value: palette[value][:3] for value in found if value in palette}
+        return Survey(self.raster.name, found, int(dataset.nodata) if dataset.nodata in found else None, colours)
 
     def read(self, grid: Grid, window: Window) -> np.ndarray:
         """Class indices (h, w) on the image's grid."""
@@ -135,10 +146,15 @@ def decide_coding(found: set[int], nodata: set[int], typed: Sequence[str] | None
         return simple_coding(check_names(list(named.values())), named, unlabelled)
     names = check_names(typed) if typed else None
     # With one other value, 0 is background even where it is tagged as nodata: one class alone cannot be learned.
-    if len(found - {0}) == 1 and 0 in found and len(names or "ab") <= 2:
+    if len(found) == 2 and min(found) == 0 and len(names or "ab") <= 2:
         names = ["background", *(names or ["foreground"])][-2:]
         return simple_coding(names, sorted(found))
     values = sorted(found - unlabelled)
+    if 255 in unlabelled - nodata and len(values) > 1 and min(np.diff([*values, 255])) > 30:
+        raise InputError(
+            f"the masks hold the grey levels {[*values, 255]}, so 255 could be a class or unlabelled. "
+            f"Say which, as in --classes '0=background,{values[-1]}=road,255=-'"
+        )
     if names is None:
         if len(values) < 2:
             raise InputError(

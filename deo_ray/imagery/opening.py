@@ -62,7 +62,10 @@ def _spellings(raster: Raster) -> Sequence[str]:
     dataset = raster.dataset
     imagery = [index for index in dataset.indexes if index != raster.alpha]
     described = [name or "-" for name in dataset.descriptions]
-    if any(find_band(name) for name in described):
+    # Other sensors number their bands too, and B1, B2, B3 with no B8A among them may only be positions.
+    counted = [name.upper() for name in described] == [f"B{index}" for index in dataset.indexes]
+    is_landsat = _LANDSAT.search(storage.name(raster.name)) and any(map(numbered_band, described))
+    if any(map(find_band, described)) and not (counted or is_landsat):
         return described
     if dataset.colorinterp[0] is ColorInterp.palette:
         raise InputError(f"{raster.name} holds entries of a colour table, as a class map does, not imagery")

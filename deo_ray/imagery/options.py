@@ -1,6 +1,6 @@
 """What a user can tell the reader where a file does not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deo_ray.bands import Units, check_typed_bands
 from deo_ray.errors import InputError
@@ -14,8 +14,12 @@ class ReadOptions:
     offset: float | None = None
     mask_clouds: bool = False
     crs: str | None = None
+    after_offset: float | None = None  # for the later scene of a pair, where it differs
     grey_as_rgb: bool = False  # a file of one band is a black-and-white photograph
     roots: tuple[str, ...] | None = None  # on a server, the only places that may be read
+
+    def for_later_date(self) -> "ReadOptions":
+        return self if self.after_offset is None else replace(self, offset=self.after_offset)
 
     def __post_init__(self) -> None:
         if self.bands is not None:

@@ -25,6 +25,7 @@ class PolygonCoding:
     background: bool  # ground outside the polygons is class 0, not unlabelled
     whole_image: bool = False  # the file labels all of its image, however few its polygons
     spellings: tuple[str, ...] = ()  # how the field writes each class, where not by its name
+    unlabelled: tuple[str, ...] = ()  # values of the field that mark ground to leave out
 
 
 def _read_file(url: str) -> Any:
@@ -66,7 +67,8 @@ def _features(url: str, version: str) -> tuple[np.ndarray, str | None, dict[str,
 
 def _texts(url: str, column: np.ndarray, field: str) -> list[str]:
     texts = [
-        tidy(f"{v:g}" if isinstance(v, float) else str(v)) if v is not None and v == v else "" for v in column.tolist()
+        tidy(str(int(v) if isinstance(v, float) and v.is_integer() else v)) if v is not None and v == v else ""
+        for v in column.tolist()
     ]
     if "" in texts:
         raise InputError(f"{url}: polygon {texts.index('') + 1} has no value in the field {field!r}")
@@ -103,12 +105,12 @@ class Polygons:
         import shapely
 
         assert self.coding is not None and grid.crs is not None
-        shapes, indices, tree, extent = _placed(self.url, self._version, self.coding, grid.crs.wkt)
+        shapes, indices, tree = _placed(self.url, self._version, self.coding, grid.crs.wkt)
         transform = window_transform(window, grid.placement)
         corners = [(0, 0), (window.width, 0), (window.width, window.height), (0, window.height)]
         footprint = shapely.Polygon([transform @ corner for corner in corners])
-        # Nobody looked at ground beyond the outermost polygons, so it is not background.
-        surveyed = self.coding.whole_image or extent.intersects(footprint)
+        # Ground with no polygon anywhere near may never have been looked at, so it is not taken for background.
+        surveyed = self.coding.whole_image or tree.query(footprint, "dwithin", footprint.length / 4).size > 0
         labels = np.full(
             (window.height, window.width), 0 if self.coding.background and surveyed else UNLABELLED, np.uint8
         )
@@ -120,7 +122,7 @@ class Polygons:
 
 
 @lru_cache(maxsize=2)
-def _placed(url: str, version: str, coding: PolygonCoding, wkt: str) -> tuple[np.ndarray, np.ndarray, Any, Any]:
+def _placed(url: str, version: str, coding: PolygonCoding, wkt: str) -> tuple[np.ndarray, np.ndarray, Any]:
     import shapely
 
     file = Polygons(url)
@@ -135,9 +137,9 @@ def _placed(url: str, version: str, coding: PolygonCoding, wkt: str) -> tuple[np
     indices = np.full(len(shapes), len(coding.classes) - 1)
     if coding.field:
         index_of = {fold(name): index for index, name in enumerate(coding.spellings or coding.classes)}
+        index_of |= dict.fromkeys(map(fold, coding.unlabelled), UNLABELLED)
         values = file.values(coding.field)
         if strays := sorted({value for value in values if fold(value) not in index_of}):
             raise InputError(f"{url} has the class {strays[0]!r}, outside the classes ({', '.join(coding.classes)})")
         indices = np.array([index_of[fold(value)] for value in values])
-    extent = shapely.box(*shapely.total_bounds(shapes)) if len(shapes) else shapely.Polygon()
-    return shapes, indices, shapely.STRtree(shapes), extent
+    return shapes, indices, shapely.STRtree(shapes)

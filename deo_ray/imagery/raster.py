@@ -55,13 +55,15 @@ def _root_cause(error: BaseException) -> BaseException:
 class Raster:
     """Opened on first use. One thread at a time may use it."""
 
-    def __init__(self, url: str, options: ReadOptions | None = None, member: str | None = None) -> None:
+    def __init__(
+        self, url: str, options: ReadOptions | None = None, member: str | None = None, overviews: bool = True
+    ) -> None:
         self.url, self.options, self.member = url, options or ReadOptions(), member
         self.name = f"{url}/{member}" if member else url
         self._dataset: DatasetReader | None = None
         self._warped: tuple[Grid, WarpedVRT] | None = None
         self._remote: RemoteFiles | None = None
-        self._handles = ExitStack()
+        self._handles, self._level = ExitStack(), {} if overviews else {"OVERVIEW_LEVEL": "NONE"}
         self._context = _IMPORT_CONTEXT.copy()
 
     def close(self) -> None:
@@ -78,7 +80,7 @@ class Raster:
                 path = self._handles.enter_context(self._remote.registered())
             drivers = ["VRT"] if path.lower().endswith(".vrt") and not confined else PLAIN_DRIVERS
             path = f"/vsizip/{{{path}}}/{self.member}" if self.member else path
-            self._dataset = dataset = DatasetReader(path, driver=drivers)
+            self._dataset = dataset = DatasetReader(path, driver=drivers, **self._level)
             self._handles.callback(dataset.close)
             if confined and dataset.tags(ns="OVERVIEWS"):
                 self._dataset = None

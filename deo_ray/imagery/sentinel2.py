@@ -42,6 +42,9 @@ def asset_bands(key: str, asset: dict[str, Any]) -> list[str]:
     """The names, as spelled, of a STAC asset's bands."""
     described = asset.get("eo:bands") or asset.get("bands") or [{}]
     spellings = [[band.get("name"), band.get("common_name"), band.get("eo:common_name")] for band in described]
+    for names in spellings:
+        if (common := find_band(names[1] or names[2] or "")) and common != find_band(names[0] or ""):
+            names[0] = None  # another sensor's number
     if len(spellings) == 1:
         spellings[0].append(key)
     return [next((name for name in names if name and find_band(name)), "-") for names in spellings]

@@ -49,15 +49,15 @@ class SceneTask:
             and all(map(storage.exists, self.files))
         )
 
-    def record(self, status: str, **details: Any) -> dict[str, Any]:
-        result = {
-            "format_version": FORMAT_VERSION,
-            "source": self.source,
-            "status": status,
-            "fingerprint": self.fingerprint,
-        }
-        storage.write_json(self.result_url, result | details)
-        return result | details
+    def owned_files(self) -> list[str]:
+        """What earlier runs on this same scene made, or began. Nothing else is replaced unasked."""
+        result = self.result() or {}
+        return result.get("owned", []) if result.get("source") == self.source else []
+
+    def record(self, status: str, owned: Sequence[str], **details: Any) -> dict[str, Any]:
+        result = {"format_version": FORMAT_VERSION, "source": self.source, "status": status, "owned": sorted(owned)}
+        storage.write_json(self.result_url, result := result | {"fingerprint": self.fingerprint} | details)
+        return result
 
 
 def plan_tasks(
@@ -100,9 +100,10 @@ def run_task(task: SceneTask, bundle: Any, options: MapOptions, overwrite: bool,
         storage.check_inside(url, options.reading.roots)
     if not overwrite and task.is_done():
         return (task.result() or {}) | {"status": "skipped"}
-    # Files that an earlier run of ours made, or began, may be replaced. Anyone else's may not.
-    ours = overwrite or (task.result() or {}).get("owns_outputs", False) or not any(map(storage.exists, task.files))
-    task.record("started", owns_outputs=ours)
+    owned = task.owned_files()
+    if not overwrite and (taken := [url for url in task.files if url not in owned and storage.exists(url)]):
+        return {"status": "failed", "error": f"{taken[0]} exists, and was not made from {task.source}"}
+    task.record("started", owned := list({*owned, *task.files}))
     try:
         result = map_scene(
             bundle,
@@ -111,9 +112,9 @@ def run_task(task: SceneTask, bundle: Any, options: MapOptions, overwrite: bool,
             options,
             after=task.after,
             extras=task.extra_files,
-            overwrite=ours,
+            overwrite=True,
             **engine,
         )
     except (InputError, StorageError) as error:
-        return task.record("failed", owns_outputs=ours, error=str(error))
-    return task.record("done", owns_outputs=True, files=result.files, **result.summary())
+        return task.record("failed", owned, error=str(error))
+    return task.record("done", owned, files=result.files, **result.summary())

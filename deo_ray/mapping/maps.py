@@ -192,9 +192,8 @@ def map_scene(
     bundle = as_bundle(model)
     card, prompts = bundle.card, options.prompts_for(bundle.card.kind, after is not None)
     with gdal_environment(), ExitStack() as stack:
-        scenes = [
-            stack.enter_context(open_scene(location, options.reading)) for location in (source, after) if location
-        ]
+        dates = ((source, options.reading), (after, options.reading.for_later_date()))
+        scenes = [stack.enter_context(open_scene(location, reading)) for location, reading in dates if location]
         _check_scenes(scenes, urls, card, options)
         scene, grid, legend = scenes[0], scenes[0].grid, _legend(card, prompts, options.threshold)
         zoom = zoom_for(card, scene, options)
@@ -228,9 +227,10 @@ def map_scene(
         if writer.confidence:
             writer.confidence.finish("average")
         if "vectors" in paths:
-            from deo_ray.mapping.vectors import write_vectors
+            from deo_ray.mapping.vectors import is_traced, write_vectors
 
             write_vectors(writer.classes.draft, grid, legend, paths["vectors"])
+            notes += [f"the class {name!r} has no polygons" for name in legend.names if not is_traced(name)]
         if "preview" in paths:
             paths["preview"].write_bytes(
                 png_bytes(previews.preview(scenes, raster, legend, result.pixels, result.hectares))

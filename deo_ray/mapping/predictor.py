@@ -32,7 +32,7 @@ def batch_pixels(device: torch.device) -> int:
 
 
 def infer(run: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-    with torch.inference_mode(), torch.autocast("cuda", torch.bfloat16, enabled=inputs[0].is_cuda):
+    with torch.inference_mode():
         return run(*inputs).float()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from rasterio.warp import transform_bounds, transform_geom
 
 from deo_ray import storage
-from deo_ray.imagery.catalogue import stem
+from deo_ray.imagery.catalogue import read_stac_item, stem
 from deo_ray.imagery.grid import Grid
 from deo_ray.mapping.legend import Legend
 
@@ -23,10 +23,12 @@ MEDIA_TYPES = {
 
 
 def _acquired(source: str) -> datetime:
-    """When the scene was taken, where its name says so; otherwise now."""
+    """When the scene was taken, where its item or its name says so; otherwise now."""
+    item = read_stac_item(source) if source.lower().endswith(".json") else None
+    stated = (item or {}).get("properties", {}).get("datetime")
     stamp = re.search(r"(?<!\d)20\d\d[01]\d[0-3]\dT[0-2]\d[0-5]\d[0-5]\d", storage.name(source))
     try:
-        return datetime.fromisoformat(stamp[0] + "Z") if stamp else datetime.now(UTC)
+        return datetime.fromisoformat(stated or (stamp[0] + "Z" if stamp else ""))
     except ValueError:
         return datetime.now(UTC)
 

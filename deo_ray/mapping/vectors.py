@@ -20,9 +20,13 @@ from deo_ray.mapping.legend import Legend
 
 DRIVERS = {".gpkg": "GPKG", ".geojson": "GeoJSON", ".json": "GeoJSON"}
 # What lies between the things of interest would be one polygon the size of the scene.
-UNTRACED = ("background", "unchanged", "other")
+UNTRACED = ("background", "unchanged")
 STRIP_PIXELS = 2**21
 Traced = tuple[np.ndarray, np.ndarray]  # polygons in pixel coordinates, and their values
+
+
+def is_traced(name: str) -> bool:
+    return fold(name) not in UNTRACED
 
 
 def _trace_strip(values: np.ndarray, wanted: list[int], top: int) -> Traced:
@@ -101,7 +105,7 @@ def write_vectors(raster: Path, grid: Grid, legend: Legend, path: Path) -> None:
     schema = pa.schema(
         {"class": pa.string(), "class_id": pa.int32(), "hectares": pa.float64(), "geometry": pa.binary()}
     )
-    traced = {value: name for value, name in zip(legend.ids, legend.names, strict=True) if fold(name) not in UNTRACED}
+    traced = {value: name for value, name in zip(legend.ids, legend.names, strict=True) if is_traced(name)}
     areas, driver = Hectares(grid), DRIVERS[path.suffix.lower()]
 
     def place(x: np.ndarray, y: np.ndarray) -> Any:

@@ -82,8 +82,8 @@ def read_card(location: storage.Location) -> ModelCard:
 
 def open_bundle(location: storage.Location, device: torch.device | str = "cpu", low_precision: bool = False) -> Bundle:
     card = read_card(location)
-    if low_precision and card.kind != "cafe":
-        raise InputError("--low-precision is for CAFe-DINO")
+    if low_precision and card.kind != "cafe" and torch.device(device).type == "cpu":
+        raise InputError("on a CPU, --low-precision is for CAFe-DINO only")
     weights = _weights_url(storage.absolute(location), card)
     try:
         model = build_model(card)
@@ -98,8 +98,10 @@ def open_bundle(location: storage.Location, device: torch.device | str = "cpu", 
     else:
         load_strictly(model, state, weights)
     bundle = Bundle(model.to(device).eval(), card)
-    if low_precision:
+    if low_precision and card.kind == "cafe":
         bundle.model.use_low_precision()
+    elif low_precision:
+        bundle.model.forward = torch.autocast("cuda", torch.bfloat16)(bundle.model.forward)
     return bundle
 
 

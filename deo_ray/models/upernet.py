@@ -33,7 +33,8 @@ class ConvNormReLU(nn.Module):
 
     def activate(self, x: Tensor) -> Tensor:
         norm = self.batch_norm
-        if self.training and x.numel() == x.shape[1]:  # one value a channel has no batch statistics
+        # One value a channel has no batch statistics, unless other ranks add theirs.
+        if self.training and x.numel() == x.shape[1] and not isinstance(norm, nn.SyncBatchNorm):
             return F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias).relu_()
         return norm(x).relu_()
 

@@ -132,8 +132,9 @@ class Recipe(nn.Module):
         return []
 
     def compile_hot_modules(self, **options: Any) -> None:
-        """Block by block: far quicker to compile than the whole network, and ZeRO's hooks stay outside the graphs."""
+        """Block by block: far quicker to compile than the whole network."""
         # One function serves every block, so it has a graph for each stage, shift, view size and number of kept rows.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 512
+        torch._C._dynamo.eval_frame._set_lru_cache(False)  # recomputed activations must meet the graph that made them
         for module in self.hot_modules():
             module.forward = torch.compile(module.forward, **options)

@@ -32,11 +32,13 @@ def flipped(batch: Batch, flips: np.ndarray) -> Batch:
 
 
 def pixel_loss(logits: Tensor, target: Tensor, smoothing: float = 0.0, weight: Tensor | None = None) -> Tensor:
-    """Cross-entropy over the labelled pixels or images; zero, not NaN, where there are none."""
-    total = F.cross_entropy(
-        logits.float(), target.long(), weight, ignore_index=UNLABELLED, reduction="sum", label_smoothing=smoothing
-    )
-    return total / (target != UNLABELLED).sum().clamp(min=1)
+    """Cross-entropy, with unlabelled pixels counted as zero.
+
+    A mean over the labelled ones alone would change with how the batch is shared out.
+    """
+    return F.cross_entropy(
+        logits.float(), target.long(), weight, ignore_index=UNLABELLED, reduction="none", label_smoothing=smoothing
+    ).mean()
 
 
 class FeatureCache:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from deo_ray import storage
-from deo_ray.errors import InputError, StorageError
+from deo_ray.errors import ChecksumError, InputError
 from deo_ray.models.weights import sha256
 
 FORMAT_VERSION = 1
@@ -64,7 +64,7 @@ def load_state(run: str, checkpoint: Checkpoint) -> dict[str, Tensor]:
     url = f"{_url(run, checkpoint.step)}/{STATE}"
     with storage.reading(url) as path:
         if sha256(path) != checkpoint.sha256:
-            raise StorageError(f"{url} fails its checksum. Delete its folder to resume from the checkpoint before it")
+            raise ChecksumError(f"{url} fails its checksum. Delete its folder to resume from the checkpoint before it")
         return load_file(path)
 
 

@@ -50,7 +50,7 @@ class TrainConfig:
     workers: int | None = None  # by default one for each GPU, or one
     min_workers: int | None = None  # set it to go on with fewer when nodes are lost
     cpus_per_worker: float | None = None
-    use_gpu: bool | None = None  # by default, where the cluster has any; set it for one that scales up from none
+    use_gpu: bool | None = None  # by default, where the cluster has any or can add some
     zero_stage: int = 2
     seed: int = 0
     checkpoint_every: int = 500

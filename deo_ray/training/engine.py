@@ -48,7 +48,7 @@ class Engine:
             nn.SyncBatchNorm.convert_sync_batchnorm(recipe)
         recipe.to(device).train()
         recipe.untrained.to(device)
-        if device.type == "cuda" and train.compile:
+        if device.type == "cuda" and train.compile and self.stage < 3:  # ZeRO-3 has a hook on every layer
             recipe.compile_hot_modules()
         self.parameters = {name: p for name, p in recipe.named_parameters() if p.requires_grad}
         groups = [
@@ -78,6 +78,7 @@ class Engine:
                 for batch in batches:
                     self.deepspeed(batch, survey=True)
         parts: dict[str, Tensor] = {}
+        statistics = [(b, b.clone()) for name, b in self.recipe.named_buffers() if ".running_" in name]
         for batch in batches:
             terms, share = self.deepspeed(batch), len(batch) / batch.total
             # DeepSpeed skips a step whose gradient is not finite, on all ranks. A bad loss must reach the gradient.
@@ -89,6 +90,8 @@ class Engine:
             parts = {name: parts.get(name, 0) + share * value.detach() for name, value in terms.items()}
         applied = self.deepspeed.was_step_applied()
         self.updates += applied
+        for buffer, before in () if applied else statistics:
+            buffer.copy_(before)  # or a batch norm would keep the bad step's values for ever
         return parts, applied
 
     def _clip_each_tensor(self) -> None:
@@ -104,7 +107,7 @@ class Engine:
     def gathered(self) -> Iterator[None]:
         """The recipe's parameters whole, to be read."""
         if self.stage == 3:
-            self.deepspeed.empty_partition_cache()  # small parameters are otherwise kept as they were before the step
+            self.deepspeed.optimizer.empty_partition_cache()  # small parameters are otherwise kept as they were before the step
         with deepspeed.zero.GatheredParameters(list(self.recipe.parameters()), enabled=self.stage == 3):
             yield
 

@@ -138,6 +138,8 @@ class FinetuneJob(SupervisedJob):
         assert manifest.task is not None
         if isinstance(bundle.model, Student):
             bundle.model.recompute_activations = self.train.activation_checkpointing
+        if manifest.task == "change" and bundle.model.config.layers == [3, 5, 8, 11]:
+            bundle.model.config.layers = [3, 5, 7, 11]  # as the supplement has it
         # The head learns one kind of imagery, so that is all that its bundle accepts.
         profile = bundle.card.input_for(manifest.bands, manifest.units, shards.url).only_for(manifest.units)
         head = HeadConfig(manifest.task, len(manifest.classes), self.head.width)

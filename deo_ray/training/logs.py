@@ -23,6 +23,13 @@ def read_metrics(run: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in storage.read_text(url).splitlines()] if storage.exists(url) else []
 
 
+def reportable(row: dict[str, Any], steps: int) -> dict[str, float]:
+    """The numbers of a row, and how far through the run it is."""
+    return {key: value for key, value in row.items() if isinstance(value, int | float)} | {
+        "percent": 100 * row["step"] / steps
+    }
+
+
 class RunLog:
     def __init__(self, run: str, first_step: int, steps: int, batch_size: int) -> None:
         self.run, self.steps, self.batch_size = run, steps, batch_size

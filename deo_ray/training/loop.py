@@ -22,7 +22,7 @@ from deo_ray.recipes.base import Batch, sum_over_ranks
 from deo_ray.training import checkpoints, schedules
 from deo_ray.training.engine import Engine
 from deo_ray.training.job import Job
-from deo_ray.training.logs import RunLog
+from deo_ray.training.logs import RunLog, reportable
 
 Report = Callable[[dict[str, float]], None]
 UPLOAD_LOG_EVERY_SECONDS = 30
@@ -66,7 +66,7 @@ class Run:
         self._uploader = ThreadPoolExecutor(1)  # one thread, so things reach storage in the order they were made
         self._uploads: list[Future[Any]] = []
         self._log_uploaded = -math.inf
-        self._reported: dict[str, float] = {}
+        self._reported = reportable(self.log.rows[-1], job.steps) if self.log and self.log.rows else {}
 
     @contextmanager
     def _waiting_for(self, name: str) -> Iterator[None]:
@@ -146,8 +146,7 @@ class Run:
                 dist.all_gather_object(keys, [key for batch in batches for key in batch.keys])
                 values["keys"] = [key for own in keys for key in own]
             self._record(done, values)
-            self._reported = {"step": done, "percent": 100 * done / job.steps}
-            self._reported |= {key: value for key, value in values.items() if isinstance(value, float)}
+            self._reported = reportable(values | {"step": done}, job.steps)
             if validates and not last:
                 self.report(self._reported)
         return applied

@@ -59,7 +59,7 @@ def _application(config: ServeConfig, token: str | None) -> Any:
             max_ongoing_requests=MAX_ONGOING,
             ray_actor_options={"num_cpus": config.cpus, "num_gpus": config.gpus},
             logging_config=QUIET,
-        ).bind(url, config.gpus > 0, config.threads, config.low_precision and cards[name]["kind"] == "cafe")
+        ).bind(url, config.gpus > 0, config.threads, config.is_low_precision(cards[name]["kind"]))
         for name, url in config.models.items()
     }
     # One replica, since it also runs the jobs.

@@ -18,13 +18,16 @@ class ServeConfig:
     cpus: float = 1  # reserved for each replica
     threads: int = 1
     gpus: float = 0  # for each replica; a fraction shares a card
-    low_precision: bool = False  # for CAFe-DINO
+    low_precision: bool = False
     max_upload_mb: float = 256
     max_upload_pixels: int = 8192**2
     max_bands: int = 64
     max_queue: int = 32  # uploads waiting or running
     max_jobs: int = 100  # waiting or running
     max_job_sources: int = 100_000
+
+    def is_low_precision(self, kind: str) -> bool:
+        return self.low_precision and (kind == "cafe" or self.gpus > 0)
 
     def __post_init__(self) -> None:
         if not self.models:

@@ -10,13 +10,13 @@ from typing import Any
 from deo_ray import storage
 from deo_ray.distributed.serve.config import ServeConfig
 from deo_ray.distributed.serve.requests import JobRequest
-from deo_ray.errors import BusyError, DeoRayError, ForbiddenError, InputError, LimitError, NotFoundError
+from deo_ray.errors import BusyError, DeoRayError, ForbiddenError, InputError, LimitError, NotFoundError, StorageError
 from deo_ray.mapping.batch import SceneTask, plan_tasks
 from deo_ray.mapping.options import MapOptions
 
 FORMAT_VERSION = 1
 ACTIVE = ("queued", "running")
-SAVE_EVERY_SECONDS = 2
+SAVE_EVERY_SECONDS, OUTAGE_WAIT_SECONDS = 2, 10
 MapTask = Callable[[str, SceneTask, MapOptions], Awaitable[dict[str, Any]]]
 logger = logging.getLogger("ray.serve")
 
@@ -142,12 +142,18 @@ class Jobs:
 
     async def _run(self, record: JobRecord) -> None:
         async with self._turn:
-            record.status, record.done, record.errors, record.error = "running", 0, {}, None
-            try:
-                await self._map_scenes(record)
-            except Exception as error:
-                logger.warning("job %s failed", record.id, exc_info=not isinstance(error, DeoRayError))
-                record.error = str(error.exceptions[0] if isinstance(error, ExceptionGroup) else error)
+            while True:
+                record.status, record.done, record.errors, record.error = "running", 0, {}, None
+                try:
+                    await self._map_scenes(record)
+                except Exception as error:
+                    cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+                    logger.warning("job %s: %s", record.id, cause, exc_info=not isinstance(cause, DeoRayError))
+                    record.error = str(cause)
+                    if isinstance(cause, StorageError):  # an outage is waited out, until the job is cancelled
+                        await asyncio.sleep(OUTAGE_WAIT_SECONDS)
+                        continue
+                break
             record.status = "failed" if record.error or record.errors else "done"
             self._running.pop(record.id, None)
             await self._save(record)
@@ -156,7 +162,7 @@ class Jobs:
         # Checked again, since the roots and models may have changed since the record was written.
         request = await asyncio.to_thread(self._checked, JobRequest(**record.request))
         options, card = request.options(self.roots), self.cards[request.model]
-        model = card["weights_sha256"] + "-low" * (self.config.low_precision and card["kind"] == "cafe")
+        model = card["weights_sha256"] + "-low" * self.config.is_low_precision(card["kind"])
         tasks = await asyncio.to_thread(
             plan_tasks, model, request.sources, request.output, options, request.outputs, request.after
         )

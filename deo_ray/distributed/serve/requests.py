@@ -24,6 +24,7 @@ class MapSettings(BaseModel):
     units: Units | None = None
     scale: float | None = None
     offset: float | None = None
+    after_offset: float | None = None
     crs: str | None = Field(
         None, pattern=r"^[A-Za-z]+:\d+$", description="Such as EPSG:32633, where the file's is wrong."
     )
@@ -39,7 +40,9 @@ class MapSettings(BaseModel):
 
     def options(self, roots: tuple[str, ...], max_pixels: int | None = None) -> MapOptions:
         bands, classes = (tuple(entries) if entries else None for entries in (self.bands, self.classes))
-        reading = ReadOptions(bands, self.units, self.scale, self.offset, self.mask_clouds, self.crs, roots=roots)
+        reading = ReadOptions(
+            bands, self.units, self.scale, self.offset, self.mask_clouds, self.crs, self.after_offset, roots=roots
+        )
         return MapOptions(classes, self.threshold, resample=self.resample, reading=reading, max_pixels=max_pixels)
 
 
