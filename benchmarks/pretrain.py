@@ -16,6 +16,7 @@ from benchmarks.plain_deo import PlainPretraining, PlainViews
 from benchmarks.timing import in_new_process, medians, seconds
 from deo_ray.bands import MULTISPECTRAL, Units
 from deo_ray.models.backbone import STUDENTS
+from deo_ray.models.spares import keep_freed_memory
 from deo_ray.models.swin import SwinStudent
 from deo_ray.models.teachers import TimmTeacher
 from deo_ray.recipes.base import Batch
@@ -46,6 +47,8 @@ def step_seconds(plain: bool, batch_size: int, steps: int) -> float:
             network.compile()
     elif on_gpu:
         recipe.compile_hot_modules()
+    elif not plain:
+        keep_freed_memory()  # as the training loop does
     del recipe
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(trained, 1e-5, fused=True)

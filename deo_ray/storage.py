@@ -32,7 +32,7 @@ def absolute(location: Location) -> str:
         return "s3://" + url[5:].rstrip("/")
     if "://" in url or not url:
         raise InputError(f"{url!r} is neither a local path nor an s3:// URL")
-    return os.path.abspath(Path(url).expanduser())  # noqa: PTH100 - resolve() would rename what a link points to
+    return os.path.abspath(os.path.expanduser(url))  # noqa: PTH100, PTH111 - resolve() would rename what a link points to
 
 
 def name(url: str) -> str:

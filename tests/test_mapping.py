@@ -153,12 +153,8 @@ def test_the_map_is_a_cog_on_the_scenes_grid_with_everything_a_gis_needs(tmp_pat
     assert confidence[values == 41].max() <= 30 <= confidence[values != 41].min()
     assert f"{(values == 20).sum() / 100:,.2f}" in output and "[red]" in output
     _, classes, ids, hectares = polygons_of(tmp_path / "out/v.gpkg")
-    assert hectares[classes == "forêt"].sum() == pytest.approx((values == 20).sum() / 100) and set(ids) == {
-        10,
-        20,
-        30,
-        40,
-    }
+    assert hectares[classes == "forêt"].sum() == pytest.approx((values == 20).sum() / 100)
+    assert set(ids) == set(np.unique(values))
     item = pystac.Item.from_file(tmp_path / "out/item.json")
     assert item.assets["map"].get_absolute_href() == f"{tmp_path}/out/map.tif" and item.datetime.month == 5
     assert item.bbox[:2] == pytest.approx([15, 45.147], abs=0.001)

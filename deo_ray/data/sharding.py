@@ -71,7 +71,7 @@ def _plan(source: Source, pool: Executor, workers: int, failures: dict[str, str]
     settings = storage.digest(replace(rules, read_arrays=None))
     pieces = []
     for item in items:
-        fingerprint = storage.digest(settings, item)[:24]
+        fingerprint = storage.digest(settings, *vars(item).values())[:24]
         if item.key not in opened:
             pieces.append(Piece(item, None, item.size, fingerprint))
             continue

@@ -28,7 +28,7 @@ def device_of(model: torch.nn.Module) -> torch.device:
 
 
 def batch_pixels(device: torch.device) -> int:
-    return (2 if device.type == "cpu" else 64) * 256**2
+    return (4 if device.type == "cpu" else 64) * 256**2
 
 
 def infer(run: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:

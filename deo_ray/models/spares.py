@@ -1,5 +1,7 @@
-"""Reusing memory in inference, where fresh pages cost a CPU as much as the arithmetic."""
+"""Reusing memory, since fresh pages cost a CPU as much as the arithmetic."""
 
+import ctypes
+import platform
 from collections import defaultdict
 
 from torch import Tensor
@@ -20,3 +22,13 @@ class Spares:
         if self.enabled:
             for tensor in tensors:
                 self._by_shape[tuple(tensor.shape)].append(tensor)
+
+
+def keep_freed_memory() -> None:
+    """For a process that trains on a CPU. glibc returns large blocks to the kernel, which must then zero them again
+    in every step: a tenth of the time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)

@@ -27,7 +27,9 @@ class Winograd:
         """weight: (out, in, 3, 3)."""
         one_axis = (weight.new_tensor(rows) for rows in (_INPUT, _KERNEL_TIMES_24, _OUTPUT))
         self.before, kernel, self.after = (torch.kron(matrix, matrix) for matrix in one_axis)
-        self.kernels = torch.einsum("pt,oit->pio", kernel / 24**2, weight.flatten(2)).contiguous()
+        self.kernels = ((kernel / 24**2) @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(
+            -1, weight.shape[1], len(weight)
+        )
 
     def __call__(self, padded: Tensor, spares: Spares) -> Tensor:
         """(B, H + 2, W + 2, in) to (B, H, W, out), where H and W are multiples of TILE."""

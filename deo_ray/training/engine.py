@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from deepspeed import utils as fragments
 from torch import Tensor, nn
 
+from deo_ray.models.spares import keep_freed_memory
 from deo_ray.recipes.base import Batch, Recipe
 from deo_ray.training.config import OptimConfig, TrainConfig
 
@@ -46,6 +47,8 @@ class Engine:
         self.ranks = dist.get_world_size()
         if device.type == "cuda" and self.ranks > 1:
             nn.SyncBatchNorm.convert_sync_batchnorm(recipe)
+        if device.type == "cpu":
+            keep_freed_memory()
         recipe.to(device).train()
         recipe.untrained.to(device)
         if device.type == "cuda" and train.compile and self.stage < 3:  # ZeRO-3 has a hook on every layer
@@ -107,7 +110,8 @@ class Engine:
     def gathered(self) -> Iterator[None]:
         """The recipe's parameters whole, to be read."""
         if self.stage == 3:
-            self.deepspeed.optimizer.empty_partition_cache()  # small parameters are otherwise kept as they were before the step
+            # Small parameters are otherwise kept as they were before the step.
+            self.deepspeed.optimizer.empty_partition_cache()
         with deepspeed.zero.GatheredParameters(list(self.recipe.parameters()), enabled=self.stage == 3):
             yield
 
