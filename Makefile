@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/deo-ray demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 setup: $(INSTALLED)
 

@@ -257,3 +257,19 @@ def is_inside(url: str, roots: Roots) -> bool:
 def check_inside(url: str, roots: Roots) -> None:
     if not is_inside(url, roots):
         raise ForbiddenError(f"{url} is outside the folders and buckets that this server was given with --root")
+
+
+def read_record(url: str, schema: type[T], version: int) -> T:
+    """One of our own JSON files as its dataclass, if it has this format version."""
+    from pydantic import TypeAdapter, ValidationError
+
+    content = read_json(url)
+    found = content.get("format_version") if isinstance(content, dict) else None
+    if found != version:
+        cure = "Upgrade deo-ray" if found else "It was not written by deo-ray"
+        raise InputError(f"{url} has format version {found}, and this deo-ray reads {version}. {cure}")
+    try:
+        return TypeAdapter(schema).validate_json(json.dumps(content))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{url} is damaged at {problem['loc']}: {problem['msg']}") from None

@@ -22,6 +22,8 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="disabled",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",  # test files run side by side, one to a core
+    RAY_worker_niceness="0",
     DS_ACCELERATOR="cpu",
     HF_HUB_DISABLE_TELEMETRY="1",
     COLUMNS="200",

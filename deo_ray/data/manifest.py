@@ -1,6 +1,5 @@
 """The shard format: WebDataset tars, an index of where each sample lies, and a manifest that is written last."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -49,17 +48,7 @@ class Manifest:
 
 
 def read_manifest(url: str) -> Manifest:
-    from pydantic import TypeAdapter, ValidationError
-
     storage.check_bucket(url)
     if not storage.exists(f"{url}/{MANIFEST}"):
         raise InputError(f"{url} holds no finished shards: it has no {MANIFEST}. Make them with `deo-ray shard`")
-    content = storage.read_json(f"{url}/{MANIFEST}")
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if version != FORMAT_VERSION:
-        raise InputError(f"{url} has shard format {version}, and this deo-ray reads {FORMAT_VERSION}. Upgrade deo-ray")
-    try:
-        return TypeAdapter(Manifest).validate_json(json.dumps(content))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(f"{url}/{MANIFEST} is damaged at {problem['loc']}: {problem['msg']}") from None
+    return storage.read_record(f"{url}/{MANIFEST}", Manifest, FORMAT_VERSION)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,12 @@ from deo_ray.data.source import Item, Sample, Source, read_samples
 from deo_ray.data.tars import TarWriter
 from deo_ray.errors import DeoRayError, InputError
 from deo_ray.imagery.raster import gdal_environment
+
+
+class Expected(NamedTuple):
+    bands: tuple[str, ...]
+    units: Units
+    example: str  # the file that has them
 
 
 @dataclass(frozen=True)
@@ -60,12 +66,9 @@ class Tally:
 
 
 def write_part(
-    source: Source, pieces: list[Piece], expected: tuple[tuple[str, ...], Units, str], destination: str
+    source: Source, pieces: list[Piece], expected: Expected, destination: str
 ) -> tuple[dict[str, Any] | None, dict[str, str]]:
-    """Gives the receipt, and the cause of failure of each bad file.
-
-    expected: bands, units and the file that set them.
-    """
+    """Gives the receipt, and the cause of failure of each bad file."""
     writers: dict[str, TarWriter] = {}
     done, failures, tally = [], {}, Tally()
     with gdal_environment(), storage.scratch_folder(f"{destination}/part") as folder:
@@ -76,10 +79,11 @@ def write_part(
                     if sample is None:
                         own.sums["empty"] += 1
                         continue
-                    if (sample.pixels.bands, sample.pixels.units) != expected[:2]:
+                    if (sample.pixels.bands, sample.pixels.units) != (expected.bands, expected.units):
                         raise InputError(
                             f"{piece.item.image} has {', '.join(sample.pixels.bands)} in {sample.pixels.units}, but "
-                            f"{expected[2]} has {', '.join(expected[0])} in {expected[1]}. Shard them separately"
+                            f"{expected.example} has {', '.join(expected.bands)} in {expected.units}. "
+                            "Shard them separately"
                         )
                     if sample.split not in writers:
                         writers[sample.split] = TarWriter(folder / sample.split)

@@ -5,8 +5,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
-from contextlib import closing
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -14,97 +13,17 @@ from typing import Any
 import numpy as np
 
 from deo_ray import storage
-from deo_ray.bands import Units
-from deo_ray.classes import UNLABELLED
 from deo_ray.console import Advance
-from deo_ray.data import areas
 from deo_ray.data.manifest import INDEX_ROW, MANIFEST, SPLITS, Manifest, ShardEntry
-from deo_ray.data.parts import Piece, Tally, write_part
-from deo_ray.data.source import Item, Source, chip_starts, chip_windows, open_labels
-from deo_ray.errors import DeoRayError, InputError
-from deo_ray.imagery.grid import Grid
+from deo_ray.data.parts import Expected, Piece, Tally, write_part
+from deo_ray.data.planning import expected_kind, plan_pieces
+from deo_ray.data.source import Source
+from deo_ray.errors import InputError
 from deo_ray.imagery.masks import MaskCoding
-from deo_ray.imagery.opening import open_scene
 
 SHARD_BYTES = 256 * 2**20
-LARGE_FILE_BYTES = 16 * 2**20
 MAX_CHIP = 4096
 _OURS = re.compile(r"(train|val|test)-[0-9a-f]{12}\.tar|(index-|receipts/)[0-9a-f]{12}\.(npy|json)")
-
-
-def _survey(source: Source, item: Item) -> tuple[Grid, np.ndarray] | str:
-    """A scene's grid and which of its chips have labels, or why it cannot be opened."""
-    try:
-        with open_scene(item.image, source.reading) as scene:
-            grid = scene.grid
-        windows = chip_windows(grid, source.size)
-        if (source.labels_cover_image and len(windows) <= 16) or not item.labels:
-            return grid, np.ones(len(windows), bool)
-        with closing(open_labels(source, item, grid)) as labels:
-            return grid, np.array([labels.read(grid, window).min() != UNLABELLED for window in windows])
-    except DeoRayError as error:
-        return str(error)
-
-
-def _plan(source: Source, pool: Executor, workers: int, failures: dict[str, str]) -> list[Piece]:
-    """Large scenes are divided by rows of chips. Small files are opened only once, when they are read."""
-    rules = replace(source, items=[])
-    few = len(source.items) < 4 * workers
-    large = [
-        i
-        for i in source.items
-        if source.split_by_area or (not source.read_arrays and (few or i.size > LARGE_FILE_BYTES))
-    ]
-    surveys = dict(
-        zip(
-            (i.key for i in large),
-            pool.map(partial(_survey, rules), large, chunksize=1 + len(large) // (8 * workers)),
-            strict=True,
-        )
-    )
-    failures |= {item.image: survey for item in large if isinstance(survey := surveys[item.key], str)}
-    opened = {key: survey for key, survey in surveys.items() if not isinstance(survey, str)}
-    items = [item for item in source.items if item.image not in failures]
-    if source.split_by_area and items:
-        grids, labelled = zip(*(opened[item.key] for item in items), strict=True)
-        items = areas.split_by_area(items, grids, source.size, labelled)
-    settings = storage.digest(replace(rules, read_arrays=None))
-    pieces = []
-    for item in items:
-        fingerprint = storage.digest(settings, *vars(item).values())[:24]
-        if item.key not in opened:
-            pieces.append(Piece(item, None, item.size, fingerprint))
-            continue
-        grid = opened[item.key][0]
-        across, down = len(chip_starts(grid.width, source.size)), len(chip_starts(grid.height, source.size))
-        row_bytes = 20 * grid.width * min(source.size, grid.height)
-        # Whole JPEG 2000 tiles, which are 1024 pixels high, so that no two processes decode the same one.
-        step = across * max(1, 1024 // source.size)
-        for first in range(0, across * down, step):
-            chips = range(first, min(first + step, across * down))
-            pieces.append(Piece(item, chips, row_bytes * len(chips) // across, f"{fingerprint}:{first}"))
-    return pieces
-
-
-def _first_readable(source: Source, item: Item) -> tuple[tuple[str, ...], Units, str] | DeoRayError:
-    try:
-        if source.read_arrays:
-            pixels = source.read_arrays(item).pixels
-            return pixels.bands, pixels.units, item.image
-        with open_scene(item.image, source.reading) as scene:
-            return scene.bands, scene.units, item.image
-    except DeoRayError as error:
-        return error
-
-
-def _expected(source: Source) -> tuple[tuple[str, ...], Units, str]:
-    """The bands and units that every file must have. A fault that all files share is reported at once."""
-    errors = []
-    for item in source.items[:: -(-len(source.items) // 20)]:
-        if not isinstance(found := _first_readable(source, item), DeoRayError):
-            return found
-        errors.append(found)
-    raise errors[0]
 
 
 def _parts(pieces: Sequence[Piece], workers: int) -> Iterator[list[Piece]]:
@@ -151,10 +70,10 @@ def write_shards(
     if not 16 <= source.size <= MAX_CHIP:
         raise InputError(f"--size runs from 16 to {MAX_CHIP} pixels, not {source.size}")
     storage.check_bucket(destination)
-    expected, existing = _expected(source), storage.list_files(destination)
-    failures: dict[str, str] = {}
+    existing = storage.list_files(destination)
     with ProcessPoolExecutor(workers) as pool:
-        pieces = _plan(source, pool, workers, failures)
+        pieces, failures = plan_pieces(source, pool, workers)
+        expected = expected_kind(source, pieces)
         inputs = storage.digest(sorted(piece.fingerprint for piece in pieces))
         if f"{destination}/{MANIFEST}" in existing and not overwrite:
             earlier = storage.read_json(f"{destination}/{MANIFEST}").get("preparation", {}).get("inputs")
@@ -197,7 +116,7 @@ def write_shards(
 
 
 def _write_manifest(
-    source: Source, destination: str, receipts: list[dict[str, Any]], expected: tuple[Any, ...], notes: dict[str, Any]
+    source: Source, destination: str, receipts: list[dict[str, Any]], expected: Expected, notes: dict[str, Any]
 ) -> Manifest:
     shards = sorted((shard for receipt in receipts for shard in receipt["shards"]), key=lambda shard: shard["name"])
     if not shards:
@@ -225,8 +144,8 @@ def _write_manifest(
         if value not in (None, False) or (key == "offset" and value == 0)
     }
     manifest = Manifest(
-        bands=expected[0],
-        units=expected[1],
+        bands=expected.bands,
+        units=expected.units,
         shape=(max(shape[0] for shape in tally.shapes), max(shape[1] for shape in tally.shapes)),
         resolution=float(f"{np.median(known):.3g}") if agree else None,
         splits=splits,

@@ -18,7 +18,7 @@ from deo_ray.imagery.opening import open_scene
 from deo_ray.imagery.options import ReadOptions
 from deo_ray.imagery.polygons import PolygonCoding, Polygons
 from deo_ray.imagery.scene import Pixels, check_pair, useful_bands
-from deo_ray.imagery.units import to_counts
+from deo_ray.imagery.units import Encoding, to_counts
 
 SHARP_SIZE = 384
 READ_WIDTH = 4096  # pixels of a row of chips that are read at once
@@ -37,6 +37,7 @@ class Item:
     sharp: str | None = None  # a high-resolution photograph of the same ground
     size: int = 0  # bytes
     version: str = ""
+    encoding: Encoding | None = None  # where it is already known
     chip_splits: tuple[str | None, ...] | None = None  # row by row, where splits are by area; None drops a chip
 
 
@@ -146,6 +147,7 @@ def _cut(source: Source, item: Item, chips: range | None) -> Iterator[Sample]:
     with ExitStack() as stack:
         scene = stack.enter_context(open_scene(item.image, source.reading))
         grid, size = scene.grid, source.size
+        scene.encoding = item.encoding or scene.encoding
         after = stack.enter_context(open_scene(item.after, source.reading.for_later_date())) if item.after else None
         if after:
             check_pair(scene, after)

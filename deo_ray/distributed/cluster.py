@@ -41,6 +41,7 @@ def _start_private(scratch_home: str, dashboard: bool) -> None:
         own = Path(home, ".ray", "auth_token")
         os.environ.setdefault("RAY_AUTH_TOKEN", own.read_text().strip() if own.exists() else secrets.token_hex(32))
     environment = WORKER_ENVIRONMENT | {"HOME": home, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    environment["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # one machine gets no notice of its end
     try:
         context = ray.init(
             address="local",

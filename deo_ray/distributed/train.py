@@ -1,5 +1,6 @@
 """Ray Train starts the workers, restarts them after a loss, and resizes the group. The loop does the rest."""
 
+import logging
 import math
 import os
 import uuid
@@ -27,6 +28,7 @@ def _worker(launch: dict[str, Any]) -> None:
 
     from deo_ray.training.loop import train
 
+    logging.getLogger().setLevel(logging.WARNING)  # Ray Train turns on every library's chatter
     torch.set_num_threads(max(1, int(job.train.cpus_per_worker or 1)))
     if job.train.use_gpu:
         os.environ["LOCAL_RANK"] = str(ray.train.torch.get_device().index)

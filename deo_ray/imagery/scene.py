@@ -105,7 +105,8 @@ class Scene:
             spots = (0.5 + np.arange(256)[:, None] * [0.7548776662, 0.5698402910]) % 1
             width, height = min(SAMPLE_SIDE, grid.width), min(SAMPLE_SIDE, grid.height)
             windows = [
-                Window(int(x * (grid.width - width)), int(y * (grid.height - height)), width, height) for x, y in spots
+                Window(int(x * (grid.width // width)) * width, int(y * (grid.height // height)) * height, width, height)
+                for x, y in spots
             ]
         for window in windows:
             values, covered, some_empty = stored = self._stored(self.bands, grid, window)

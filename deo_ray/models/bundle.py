@@ -1,11 +1,9 @@
 """A bundle is the whole model: a folder with model.json and safetensors. It loads strictly, offline, with no pickle."""
 
-import json
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
-from pydantic import TypeAdapter, ValidationError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -69,15 +67,7 @@ def read_card(location: storage.Location) -> ModelCard:
             else "Make one with `deo-ray import` or a training run"
         )
         raise InputError(f"{url} is not a model bundle: it has no {CARD}. {cure}")
-    content = storage.read_json(f"{url}/{CARD}")
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if version != FORMAT_VERSION:
-        raise InputError(f"{url} has bundle format {version}, and this deo-ray reads {FORMAT_VERSION}. Upgrade deo-ray")
-    try:
-        return TypeAdapter(ModelCard).validate_json(json.dumps(content))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(f"{url}/{CARD} is damaged at {problem['loc']}: {problem['msg']}") from None
+    return storage.read_record(f"{url}/{CARD}", ModelCard, FORMAT_VERSION)
 
 
 def open_bundle(location: storage.Location, device: torch.device | str = "cpu", low_precision: bool = False) -> Bundle:

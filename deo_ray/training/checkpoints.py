@@ -37,12 +37,7 @@ def latest(run: str) -> Checkpoint | None:
     """The newest checkpoint whose marker, written last, is there."""
     if not (steps := _steps(run, MARKER)):
         return None
-    content = storage.read_json(f"{_url(run, steps[-1])}/{MARKER}")
-    if content.get("format_version") != FORMAT_VERSION:
-        raise InputError(
-            f"{_url(run, steps[-1])} has checkpoint format {content.get('format_version')}. Upgrade deo-ray"
-        )
-    return Checkpoint(**content)
+    return storage.read_record(f"{_url(run, steps[-1])}/{MARKER}", Checkpoint, FORMAT_VERSION)
 
 
 def check_resumable(run: str, identity: dict[str, Any]) -> Checkpoint | None:

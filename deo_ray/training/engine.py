@@ -1,6 +1,7 @@
 """DeepSpeed, behind the few things that the loop asks of it."""
 
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ from deo_ray.training.config import OptimConfig, TrainConfig
 # Otherwise DeepSpeed spends a minute compiling a CPU collective that gloo already has.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 fragments.logger.setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # in DeepSpeed's own calls
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 BUCKET_ELEMENTS = 25_000_000

@@ -51,16 +51,13 @@ class Jobs:
         self._turn, self._saving = asyncio.Lock(), asyncio.Lock()
 
     async def resume(self) -> None:
-        def read() -> list[Any]:
+        def read() -> list[JobRecord]:
             files = storage.list_files(self.config.state) if self.config.state else {}
-            return [storage.read_json(url) for url in files if url.endswith(".job.json") and "/.partial-" not in url]
+            urls = [url for url in files if url.endswith(".job.json") and "/.partial-" not in url]
+            return [storage.read_record(url, JobRecord, FORMAT_VERSION) for url in urls]
 
-        for content in sorted(await asyncio.to_thread(read), key=lambda content: content["created"]):
-            if content["format_version"] != FORMAT_VERSION:
-                raise InputError(
-                    f"{self.config.state} holds jobs of format {content['format_version']}. Upgrade deo-ray"
-                )
-            self.records[content["id"]] = record = JobRecord(**content)
+        for record in sorted(await asyncio.to_thread(read), key=lambda record: record.created):
+            self.records[record.id] = record
             if record.status in ACTIVE:
                 self._start(record)
 

@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from deo_ray import storage
-from deo_ray.errors import InputError
 
 FORMAT_VERSION = 1
 
@@ -33,12 +32,8 @@ class Trial:
 
 def read_trials(sweep_folder: str) -> dict[str, Trial]:
     """By their folders' names."""
-    contents = [
-        storage.read_json(url) for url in storage.list_files(f"{sweep_folder}/records") if "/.partial-" not in url
-    ]
-    if any(content["format_version"] != FORMAT_VERSION for content in contents):
-        raise InputError(f"{sweep_folder} holds trial records of another format. Upgrade deo-ray")
-    return {storage.name(content["folder"]): Trial(**content) for content in contents}
+    urls = [url for url in storage.list_files(f"{sweep_folder}/records") if "/.partial-" not in url]
+    return {storage.name(url).removesuffix(".json"): storage.read_record(url, Trial, FORMAT_VERSION) for url in urls}
 
 
 @dataclass
