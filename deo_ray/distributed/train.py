@@ -28,7 +28,8 @@ def _worker(launch: dict[str, Any]) -> None:
 
     from deo_ray.training.loop import train
 
-    logging.getLogger().setLevel(logging.WARNING)  # Ray Train turns on every library's chatter
+    for name in ("", "ray.train"):  # Ray Train turns on every library's chatter
+        logging.getLogger(name).setLevel(logging.WARNING)
     torch.set_num_threads(max(1, int(job.train.cpus_per_worker or 1)))
     if job.train.use_gpu:
         os.environ["LOCAL_RANK"] = str(ray.train.torch.get_device().index)
