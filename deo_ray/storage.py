@@ -7,6 +7,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -43,19 +44,23 @@ def parent(url: str) -> str:
     return url.rsplit("/", 1)[0] or "/"
 
 
-def filesystem(url: str) -> fsspec.AbstractFileSystem:
-    if not is_remote(url):
-        return fsspec.filesystem("http" if "://" in url else "file")  # a STAC item's assets may be on the web
+@cache
+def _s3(process: int, endpoint: str | None, anonymous: bool) -> fsspec.AbstractFileSystem:
+    """One for each process. A forked child must keep its parent's alive: closing it would deafen the parent."""
     # Other processes write while this one reads, so a listing is never reused. Retries are ours alone.
+    settings = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
     s3 = fsspec.filesystem(
-        "s3",
-        use_listings_cache=False,
-        anon=os.environ.get("AWS_NO_SIGN_REQUEST", "").upper() in ("YES", "TRUE", "1"),
-        endpoint_url=os.environ.get("AWS_ENDPOINT_URL"),
-        config_kwargs={"retries": {"total_max_attempts": 1}, "max_pool_connections": 64},
+        "s3", use_listings_cache=False, anon=anonymous, endpoint_url=endpoint, config_kwargs=settings
     )
     s3.retries = 1
     return s3
+
+
+def filesystem(url: str) -> fsspec.AbstractFileSystem:
+    if not is_remote(url):
+        return fsspec.filesystem("http" if "://" in url else "file")  # a STAC item's assets may be on the web
+    anonymous = os.environ.get("AWS_NO_SIGN_REQUEST", "").upper() in ("YES", "TRUE", "1")
+    return _s3(os.getpid(), os.environ.get("AWS_ENDPOINT_URL"), anonymous)
 
 
 def retry_seconds() -> float:

@@ -33,7 +33,7 @@ def proxy(s3_server):
 @pytest.fixture(scope="module")
 def cluster(proxy):
     """Its nodes reach S3 through the proxy, and its head is started in the checkout."""
-    [port] = free_ports(1)
+    port, head_agent, node_agent = free_ports(3)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(helpers.ROOT)
         patch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
@@ -49,9 +49,15 @@ def cluster(proxy):
         }
         cluster = Cluster(
             initialize_head=True,
-            head_node_args=NODE | {"include_dashboard": True, "dashboard_port": port, "_system_config": quick},
+            head_node_args=NODE
+            | {
+                "include_dashboard": True,
+                "dashboard_port": port,
+                "dashboard_agent_listen_port": head_agent,
+                "_system_config": quick,
+            },
         )
-        cluster.add_node(**NODE)
+        cluster.add_node(**NODE, dashboard_agent_listen_port=node_agent)
         cluster.environment = os.environ | {"RAY_ADDRESS": cluster.address}
         cluster.dashboard = f"http://127.0.0.1:{port}"
         patch.setenv("AWS_ENDPOINT_URL", direct)
@@ -114,6 +120,7 @@ def test_a_batch_maps_around_a_bad_scene_and_a_rerun_does_only_what_changed(clus
         done = subprocess.run(
             command, env=cluster.environment, cwd=helpers.ROOT, capture_output=True, text=True, timeout=200
         )
+        print(done.stderr)
         return done.returncode, done.stdout.strip().rpartition(": ")[2]
 
     assert run() == (2, "2 mapped, 0 already done, 1 failed")

@@ -22,7 +22,7 @@ def read(name):
 def test_the_aws_config_fits_rays_schema_and_is_private():
     from ray.autoscaler._private.util import validate_config
 
-    validate_config(config := read("aws.yaml"))
+    validate_config(config := {"cluster_synced_files": []} | read("aws.yaml"))  # `ray up` fills that in
     assert (
         config["provider"]["use_internal_ips"] and "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
     )

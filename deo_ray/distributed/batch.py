@@ -49,11 +49,12 @@ def map_tasks(
             try:
                 result = ray.get(finished)
             except ray.exceptions.RayError as error:
-                cause = str(error).strip().splitlines()[-1]
+                cause = cluster.cause_of(error)
                 if task is None:
                     raise InputError(f"a worker could not load {model}: {cause}") from error
                 result = task.record("failed", task.owned_files(), error=cause)
             if waiting:
-                running[mapper.map.remote(waiting[-1], options, overwrite)] = (mapper, waiting.pop())
+                following = waiting.pop()
+                running[mapper.map.remote(following, options, overwrite)] = (mapper, following)
             if task:
                 yield task, result

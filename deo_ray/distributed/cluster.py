@@ -114,3 +114,8 @@ def lasting(location: str) -> str:
     if "://" in location or Path(location).expanduser().is_absolute() or "runtime_resources" not in Path.cwd().parts:
         return location
     return str(Path.home() / "deo-ray" / location)
+
+
+def cause_of(error: BaseException) -> str:
+    """The last line of an error that Ray has wrapped in a traceback."""
+    return str(error).strip().splitlines()[-1]

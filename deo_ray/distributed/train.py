@@ -108,7 +108,7 @@ def _launch(job: Job, callbacks: Sequence[Any]) -> str | None:
     try:
         trainer.fit()
     except ray.train.TrainingFailedError as error:
-        cause = str(error).strip().splitlines()[-1]
+        cause = cluster.cause_of(error)
     if failure := _failure(job, launch):
         raise failure
     return cause

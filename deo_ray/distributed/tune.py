@@ -116,8 +116,7 @@ class Recorder(tune.Callback):
         self._end(trial, "stopped" if self.plan.sweep.asha and not self.over_budget() else "running")
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        error = trial.get_error()
-        self._end(trial, "failed", str(getattr(error, "cause", error)).strip())
+        self._end(trial, "failed", cluster.cause_of(trial.get_pickled_error() or trial.get_error()))
 
     def over_budget(self) -> bool:
         return self.gpu_hours() >= (self.plan.sweep.max_gpu_hours or math.inf)

@@ -13,7 +13,7 @@ def _samples(outcome: Evaluation, classes: list[str]) -> Image.Image:
     batch, colours, columns = outcome.examples, pictures.class_colours(classes), []
     assert batch is not None and batch.target is not None and outcome.predicted is not None
     for row, key in enumerate(batch.keys):
-        dates = [(storage.name(key), batch.image)] + ([] if batch.after is None else [("after", batch.after)])
+        dates = [(storage.name(key)[-22:], batch.image)] + ([] if batch.after is None else [("after", batch.after)])
         panels = [
             (title, pictures.true_colour(Pixels(x[row].numpy(), batch.valid[row].numpy(), batch.bands, batch.units)))
             for title, x in dates

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 from ray.exceptions import RayActorError, RayError
 
+from deo_ray.distributed.cluster import cause_of
 from deo_ray.distributed.serve.api import build_api
 from deo_ray.distributed.serve.config import ServeConfig
 from deo_ray.distributed.serve.guard import Metrics
@@ -49,6 +50,6 @@ class Ingress:
         try:
             result = await self._call(self.models[name].map_task, task, options)
         except (DeoRayError, RayError) as error:
-            result = {"status": "failed", "error": str(error).strip().splitlines()[-1]}
+            result = {"status": "failed", "error": cause_of(error)}
         self.metrics.scenes.labels(name, result["status"]).inc()
         return result
