@@ -24,8 +24,10 @@ OBJECT_STORE_BYTES = 1_000_000_000
 WORKER_ENVIRONMENT = {"RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}
 
 
-def _quiet_worker() -> None:
-    """Without a dashboard, Ray Train says every second that it cannot ask one about placement groups."""
+def _set_up_private_worker() -> None:
+    # Ray's state API would otherwise ask whichever Ray on this machine started last.
+    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+    # Without a dashboard, Ray Train says every second that it cannot ask one about placement groups.
     cleaner = "ray.train.v2._internal.execution.controller.placement_group_cleaner"
     logging.getLogger(cleaner).addFilter(lambda record: "State API" not in record.getMessage())
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="ray")
@@ -37,6 +39,7 @@ def _start_private(scratch_home: str, dashboard: bool) -> None:
     Path(scratch_home, "ray_bootstrap_config.yaml").write_text("{}")
     home, loopback = str(Path.home()), "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(HOME=scratch_home, RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="disabled")
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or any other program on a laptop starves the workers
     if "RAY_AUTH_TOKEN_PATH" not in os.environ:  # other users of this machine can reach loopback too
         own = Path(home, ".ray", "auth_token")
         os.environ.setdefault("RAY_AUTH_TOKEN", own.read_text().strip() if own.exists() else secrets.token_hex(32))
@@ -48,7 +51,7 @@ def _start_private(scratch_home: str, dashboard: bool) -> None:
             include_dashboard=dashboard,
             object_store_memory=OBJECT_STORE_BYTES,
             logging_level=logging.ERROR,
-            runtime_env={"env_vars": environment, "worker_process_setup_hook": _quiet_worker},
+            runtime_env={"env_vars": environment, "worker_process_setup_hook": _set_up_private_worker},
             _node_ip_address="127.0.0.1",
         )
     finally:
