@@ -191,6 +191,19 @@ def unbroken(remote_chips, tmp_path_factory):
     return on_ranks(2, train, job_for(remote_chips, tmp_path_factory.mktemp("unbroken"), LONG))[0]
 
 
+def test_an_elastic_run_outlives_its_node(cluster, proxy, remote_chips, bucket, unbroken, tmp_path):
+    driver = Driver(cluster, proxy, remote_chips, bucket, tmp_path / "log", **{"train.min_workers": 1})
+    with driver.running() as process:
+        with driver.stalled_uploading(6):
+            assert len(driver.workers()) == 2
+            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+        assert process.wait(300) == 0, driver.log.read_text()
+    cluster.add_node(**NODE)
+    assert_same_run(driver.folder, unbroken, tolerance=1e-4)
+    assert json.loads(storage.read_bytes(f"{driver.folder}/model/model.json"))["provenance"]["step"] == 16
+
+
+# Last, since Ray keeps a killed driver's reservation from elastic runs for three minutes.
 def test_a_killed_worker_an_outage_and_a_killed_driver_cost_nothing(
     cluster, proxy, remote_chips, bucket, unbroken, tmp_path
 ):
@@ -208,14 +221,3 @@ def test_a_killed_worker_an_outage_and_a_killed_driver_cost_nothing(
     with driver.running() as process:
         assert process.wait(200) == 0, driver.log.read_text()
     assert_same_run(driver.folder, unbroken, tolerance=0)
-
-
-def test_an_elastic_run_outlives_its_node(cluster, proxy, remote_chips, bucket, unbroken, tmp_path):
-    driver = Driver(cluster, proxy, remote_chips, bucket, tmp_path / "log", **{"train.min_workers": 1})
-    with driver.running() as process:
-        with driver.stalled_uploading(6):
-            assert len(driver.workers()) == 2
-            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
-        assert process.wait(300) == 0, driver.log.read_text()
-    assert_same_run(driver.folder, unbroken, tolerance=1e-4)
-    assert json.loads(storage.read_bytes(f"{driver.folder}/model/model.json"))["provenance"]["step"] == 16
