@@ -48,7 +48,7 @@ def plan_pieces(source: Source, pool: Executor, workers: int) -> tuple[list[Piec
     rules, few = replace(source, items=[]), len(source.items) < 4 * workers
     rasters = [] if source.read_arrays else source.items
     large = [item for item in rasters if source.split_by_area or few or item.size > LARGE_FILE_BYTES]
-    surveys, failures = {}, {}
+    surveys, failures = dict[str, _Survey](), dict[str, str]()
     outcomes = pool.map(partial(_survey, rules), large, chunksize=1 + len(large) // (8 * workers))
     for item, outcome in zip(large, outcomes, strict=True):
         if isinstance(outcome, _Survey):

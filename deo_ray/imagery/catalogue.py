@@ -74,7 +74,7 @@ def read_stac_item(url: str) -> dict[str, Any] | None:
 def _scenes_in_folder(folder: str, urls: list[str], roots: storage.Roots) -> dict[str, list[str]]:
     rasters = [url for url in urls if is_raster(url)]
     # tile_B1 and tile_B2 are not bands where there is a tile_A1.
-    squares = {found[1] for url in rasters if (found := re.fullmatch(r"(.*?)[AC-Z]\d{1,2}", stem(storage.name(url))))}
+    squares = {square[1] for url in rasters if (square := re.fullmatch(r"(.*?)[AC-Z]\d{1,2}", stem(storage.name(url))))}
     found = {product: files for product, files in products(rasters).items() if product not in squares}
     members = {file.url for files in found.values() for file in files}
     loose = [url for url in rasters if url not in members]

@@ -135,6 +135,7 @@ class Recipe(nn.Module):
         """Block by block: far quicker to compile than the whole network."""
         # One function serves every block, so it has a graph for each stage, shift, view size and number of kept rows.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 512
-        torch._C._dynamo.eval_frame._set_lru_cache(False)  # recomputed activations must meet the graph that made them
+        # Recomputed activations must meet the graph that made them.
+        torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
         for module in self.hot_modules():
             module.forward = torch.compile(module.forward, **options)

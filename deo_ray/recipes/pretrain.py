@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from deo_ray.errors import InputError
 from deo_ray.models import card
-from deo_ray.models.backbone import Backbone, Encoded, Student, initialise_linear
-from deo_ray.models.heads import build_backbone
+from deo_ray.models.backbone import Encoded, Student, initialise_linear
 from deo_ray.models.stochastic_depth import draw_kept, kept_rows
 from deo_ray.models.swin import Block
 from deo_ray.models.teachers import OpticalTeacher
@@ -205,7 +204,7 @@ class Pretraining(Recipe):
         return {name: losses.effective_rank(moment) for name, moment in moments.items()}
 
     def export(self) -> tuple[nn.Module, card.ModelCard]:
-        model: Backbone = twin(self.student, lambda: build_backbone(self.student.config))
+        model = twin(self.student, lambda: type(self.student)(self.student.config))
         # A stem that this run did not train no longer fits the trunk, so the bundle does not offer it.
         inputs = [card.MULTISPECTRAL] * self.multispectral + [card.OPTICAL] * self.optical
         architecture = {"backbone": asdict(self.student.config)}
