@@ -45,6 +45,9 @@ def _start_private(scratch_home: str, dashboard: bool) -> None:
         os.environ.setdefault("RAY_AUTH_TOKEN", own.read_text().strip() if own.exists() else secrets.token_hex(32))
     environment = WORKER_ENVIRONMENT | {"HOME": home, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     environment["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # one machine gets no notice of its end
+    if not dashboard:
+        # Ray Train would ask the default port, and take another Ray's "no such actor" for the end of this run.
+        environment["RAY_API_SERVER_ADDRESS"] = "http://127.0.0.1:0"
     try:
         context = ray.init(
             address="local",
