@@ -235,7 +235,7 @@ def test_any_other_address_needs_a_token(bundles, cli):
 
 
 def test_replicas_scale_from_and_to_zero_and_a_job_outlives_a_replica_and_a_restart(bundles, bucket, tmp_path):
-    content, scenes = ten_band_file(tmp_path / "a.tif", 500).read_bytes(), 40
+    content, scenes = ten_band_file(tmp_path / "a.tif", 400).read_bytes(), 50
     for number in range(scenes):
         storage.write_bytes(f"{bucket}/in/{number}.tif", content)
 

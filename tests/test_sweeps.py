@@ -16,6 +16,7 @@ from deo_ray.training.sweeps import report
 from deo_ray.training.sweeps.definition import compose_sweep
 from deo_ray.training.sweeps.trials import Trial, ranked, read_trials
 from tests import helpers
+from tests.servers import wait_for
 from tests.test_training import NO_TEACHER
 
 
@@ -180,9 +181,8 @@ def test_a_failed_trial_leaves_the_others_alone_and_a_rerun_repeats_no_finished_
 
 
 @pytest.mark.slow
-def test_eight_optuna_trials_with_early_stopping_on_a_cluster_that_fits_one_survive_their_driver(chips, tmp_path):
-    from tests.servers import wait_for
-
+def test_eight_optuna_trials_with_early_stopping_on_a_cluster_that_fits_one_survive_their_driver(data, tmp_path, cli):
+    cli("shard", data / "eurosat_ms", chips := tmp_path / "shards", "--dataset", "eurosat")
     definition = "space: {optim.lr: {log: [1e-4, 1e-1]}}\nsearch: optuna\nasha: true\nmetric: knn\nsamples: 8"
     words, folder = ["train.cpus_per_worker=2", "train.steps=40"], str(tmp_path / "sweep-own")
     process = start_sweep(tmp_path, chips, definition, *words)
