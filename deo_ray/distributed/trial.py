@@ -4,6 +4,10 @@ from typing import Any
 
 from ray import tune
 
+from deo_ray import storage
+
+CAUSE = "error.txt"  # Tune tells its callbacks that a trial failed before it knows why
+
 
 def run_trial(config: dict[str, Any], plan: Any) -> None:
     from ray.tune.integration.ray_train import TuneReportCallback
@@ -15,7 +19,12 @@ def run_trial(config: dict[str, Any], plan: Any) -> None:
     curve = trial.curve
     if not trial.is_over:
         if not is_finished(job):
-            fit(job, [TuneReportCallback()])
+            storage.remove(f"{job.folder}/{CAUSE}")
+            try:
+                fit(job, [TuneReportCallback()])
+            except Exception as error:
+                storage.write_bytes(f"{job.folder}/{CAUSE}", str(error).encode())
+                raise
             return
         # It finished while no driver was listening.
         curve = [reportable(row, job.steps) for row in read_metrics(job.folder) if plan.metric in row]

@@ -17,7 +17,7 @@ from deo_ray import storage
 from deo_ray.console import say
 from deo_ray.distributed import cluster
 from deo_ray.distributed.train import fit_to_cluster
-from deo_ray.distributed.trial import run_trial
+from deo_ray.distributed.trial import CAUSE, run_trial
 from deo_ray.errors import DeoRayError, InputError, TrainingError
 from deo_ray.training.config import TrainConfig, require
 from deo_ray.training.job import Job
@@ -116,7 +116,9 @@ class Recorder(tune.Callback):
         self._end(trial, "stopped" if self.plan.sweep.asha and not self.over_budget() else "running")
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._end(trial, "failed", cluster.cause_of(trial.get_pickled_error() or trial.get_error()))
+        if trial.trial_id in self._running:
+            note = f"{self._running[trial.trial_id][0].folder}/{CAUSE}"
+            self._end(trial, "failed", storage.read_text(note) if storage.exists(note) else "its driver died")
 
     def over_budget(self) -> bool:
         return self.gpu_hours() >= (self.plan.sweep.max_gpu_hours or math.inf)

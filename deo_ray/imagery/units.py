@@ -148,7 +148,7 @@ def _check(name: str, encoding: Encoding, bands: Sequence[str], sample: np.ndarr
     if 0 < middle.max() < 0.003 and encoding.source != "the user":
         raise _ask(name, f"cannot be {encoding.describe()}: its median would be only {middle.max():.2g}")
     # Land nearly always has something darker than 0.1 in some band. Cloud does not, but its spectrum is flat.
-    if not offset_known and 0.085 <= darkest.min() < 0.16 and middle.max() > 1.25 * middle.min():
+    if not offset_known and 0.095 <= darkest.min() < 0.16 and middle.max() > 1.25 * middle.min():
         raise InputError(
             f"{name} has no value under {darkest.min():.3f} reflectance and no metadata, so it may hold the 1000-count "
             "offset that Sentinel-2 has had since baseline 04.00. Give --offset -0.1 if it does, or --offset 0 if not"
