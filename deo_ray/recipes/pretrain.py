@@ -104,12 +104,12 @@ class Pretraining(Recipe):
             ):
                 if weight:
                     self.heads[name] = ProjectionHead(inputs, hidden, outputs)
-        self._surveyed: list[Tensor] = []  # each micro-batch's second moment
+        self._surveyed: dict[int, Tensor] = {}  # each micro-batch's second moment, by its first sample
         self._step, self._seen = -1, defaultdict[str, list[Tensor]](list)  # this step's outputs, for their rank
 
     def forward(self, batch: Batch, survey: bool = False) -> dict[str, Tensor]:
         if batch.step != self._step:
-            self._step, self._surveyed = batch.step, []
+            self._step, self._surveyed = batch.step, {}
             self._seen.clear()
         views = make_views(batch, self.method.views, self.multispectral)
         if not survey:
@@ -117,7 +117,7 @@ class Pretraining(Recipe):
         # The same rows as the second pass keeps, so that both see the same projections.
         encoded = self._encode(views[0], batch, group=0)[0]
         student_z = _by_view(self.heads["multispectral"](encoded.vector), len(batch))
-        self._surveyed.append(self._moment(student_z, self.averaged_projections(views[0])))
+        self._surveyed[batch.first] = self._moment(student_z, self.averaged_projections(views[0]))
         return {}
 
     def _encode(self, views: Views, batch: Batch, group: int) -> list[Encoded]:
@@ -150,7 +150,9 @@ class Pretraining(Recipe):
 
     def _coding_rate(self, own: Tensor, batch: Batch) -> Tensor:
         """The rate of the whole batch. The loop weights this part's loss by its share, so its gradient is scaled up."""
-        whole = sum_over_ranks(torch.stack(self._surveyed or [own.detach()]).sum(0))
+        parts = self._surveyed or {batch.first: own.detach()}
+        # Its own part is taken from this pass: the rate's gradient magnifies any rounding between the two.
+        whole = sum_over_ranks(torch.stack(list(parts.values())).sum(0)) - parts[batch.first] + own.detach()
         moment = whole + (own - own.detach()) * (batch.total / len(batch))
         return losses.coding_rate(moment, batch.total, self.method.loss.eps).float()
 
