@@ -33,7 +33,7 @@ import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from deo_ray import storage  # noqa: E402
-from tests import helpers, servers  # noqa: E402
+from tests import helpers, ranks, servers  # noqa: E402, F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

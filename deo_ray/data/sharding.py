@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import multiprocessing
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,17 @@ from deo_ray.imagery.masks import MaskCoding
 SHARD_BYTES = 256 * 2**20
 MAX_CHIP = 4096
 _OURS = re.compile(r"(train|val|test)-[0-9a-f]{12}\.tar|(index-|receipts/)[0-9a-f]{12}\.(npy|json)")
+
+
+def _set_environment(environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+
+
+def _processes(count: int) -> ProcessPoolExecutor:
+    """Forked from a clean server: a plain fork can inherit a lock that one of GDAL's threads holds, and hang."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "pyproj"])
+    return ProcessPoolExecutor(count, context, _set_environment, (dict(os.environ),))
 
 
 def _parts(pieces: Sequence[Piece], workers: int) -> Iterator[list[Piece]]:
@@ -71,7 +83,7 @@ def write_shards(
         raise InputError(f"--size runs from 16 to {MAX_CHIP} pixels, not {source.size}")
     storage.check_bucket(destination)
     existing = storage.list_files(destination)
-    with ProcessPoolExecutor(workers) as pool:
+    with _processes(workers) as pool:
         pieces, failures = plan_pieces(source, pool, workers)
         expected = expected_kind(source, pieces)
         inputs = storage.digest(sorted(piece.fingerprint for piece in pieces))
