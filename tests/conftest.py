@@ -3,6 +3,7 @@
 import os
 import tempfile
 import uuid
+from multiprocessing import forkserver
 from pathlib import Path
 
 _home = tempfile.mkdtemp(prefix="deo-ray-home-")
@@ -33,7 +34,7 @@ import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from deo_ray import storage  # noqa: E402
-from tests import helpers, ranks, servers  # noqa: E402, F401
+from tests import helpers, ranks, servers  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -45,6 +46,13 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("DEO_RAY_NO_SKIPS"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    """Started here, before sharding can start it with fewer imports."""
+    ranks.CONTEXT.set_forkserver_preload(ranks.PRELOADED)
+    forkserver.ensure_running()
 
 
 @pytest.fixture(scope="session")

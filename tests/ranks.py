@@ -5,23 +5,17 @@ import os
 import pickle
 import tempfile
 import traceback
-from multiprocessing import forkserver
 from pathlib import Path
 
 # Each rank is forked from a server that has paid for the imports once.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "deo_ray.training.loop",
-        "deo_ray.training.pretrain",
-        "deo_ray.training.finetune",
-        "deo_ray.data.sharding",
-        "webdataset",
-    ]
-)
-
-
-forkserver.ensure_running()  # before sharding can start it with fewer imports
+PRELOADED = [
+    "deo_ray.training.loop",
+    "deo_ray.training.pretrain",
+    "deo_ray.training.finetune",
+    "deo_ray.data.sharding",
+    "webdataset",
+]
 
 
 def _rank(function, arguments, rank, ranks, folder, environment):
