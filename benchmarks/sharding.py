@@ -5,16 +5,18 @@ python -m benchmarks.sharding [--data FOLDER_WITH_EUROSAT] [--side 4096]
 
 import argparse
 import os
-import resource
 import shutil
 import statistics
+import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import psutil
 import rasterio
 
 from deo_ray.data.datasets import read_dataset
@@ -63,9 +65,14 @@ def _write_scene(path: Path, side: int) -> None:
     write_scene(path, side)
 
 
-def _shard_peak(folder: Path) -> float:
-    write_shards(own_source([folder]), folder.with_name(folder.name + "-shards"))
-    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
+def shard_peak(folder: Path) -> float:
+    """Megabytes of the command's largest process."""
+    command, peak = psutil.Popen([sys.executable, "-m", "deo_ray", "shard", folder, f"{folder}-shards"]), 0
+    while command.poll() is None:
+        with suppress(psutil.Error):
+            peak = max(peak, *(process.memory_info().rss for process in (command, *command.children(recursive=True))))
+        time.sleep(0.02)
+    return peak / 1e6
 
 
 def main() -> None:
@@ -74,17 +81,15 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=4096)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
+    os.environ.pop("AWS_ACCESS_KEY_ID", None)  # with it, rasterio builds an AWS session for every file that it opens
     with TemporaryDirectory() as name:
         scratch = Path(name)
         for kind in ("eurosat_ms", "eurosat_rgb") if arguments.data else ():
             compare(kind, arguments.data / kind, "eurosat", scratch)
         for side in (arguments.side, 2 * arguments.side):
-            for work in (
-                partial(_write_scene, scratch / str(side) / "scene.tif", side),
-                partial(_shard_peak, scratch / str(side)),
-            ):
-                with ProcessPoolExecutor(1) as pool:
-                    peak = pool.submit(work).result()
+            with ProcessPoolExecutor(1) as pool:
+                pool.submit(_write_scene, scratch / str(side) / "scene.tif", side).result()
+            peak = shard_peak(scratch / str(side))
             print(f"one ten-band scene of {side} pixels: the largest worker peaks at {peak:.0f} MB")
         compare(f"one deflated scene of {arguments.side} pixels", scratch / str(arguments.side), None, scratch)
 
