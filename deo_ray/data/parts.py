@@ -42,7 +42,8 @@ class Tally:
         rows, valid = pixels.values[:, ::4], pixels.valid[::4]
         values = (rows if valid.all() else rows * valid).astype(np.float64).reshape(len(rows), -1)
         sums["pixels"] += int(np.count_nonzero(valid))
-        sums["bands"] += np.stack([values.sum(1), np.vecdot(values, values)])
+        # Not a BLAS call, whose threads would fight the other processes for the cores.
+        sums["bands"] += np.stack([values.sum(1), np.einsum("bp,bp->b", values, values)])
         self.shapes.add(pixels.valid.shape)
         self.resolutions.add(sample.resolution)
         if sample.mask is not None or sample.label is not None:
