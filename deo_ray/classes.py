@@ -14,7 +14,7 @@ MAX_PHRASINGS = 16
 
 
 def tidy(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").replace("\u200b", "").split())
+    return " ".join(re.sub("[\0\ufeff\u200b]", "", unicodedata.normalize("NFC", name)).split())
 
 
 def fold(name: str) -> str:

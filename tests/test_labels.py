@@ -158,6 +158,7 @@ def test_polygons_that_miss_the_imagery_or_misstate_their_crs_are_refused(tmp_pa
     "table",
     [
         "a.png,road\nb.png,road|water\n",
+        ",class,image\n,road,a.png\n,road|water,b.png\n",
         "image,class_id,class_name\na,0,road\nb,0,road\nb,1,water",
         "\ufeffimage;class\r\nA.PNG; road\r\n\r\nb;road\r\nb;Water\r\n",
         'My labels\nfile\tnote\tlabels\nimages/a.png\tx\troad\nimages\\b.png\ty\t"road, water"',

@@ -144,7 +144,10 @@ def _table_labels(items: Sequence[Item], url: str) -> list[list[str]]:
         endings = ("/".join(parts[first:]) for first in range(len(parts)))
         return next((ending for ending in endings if ending in keys), by_name.get(parts[-1]))
 
-    rows = [(image_of(row[0]), row[1:]) for row in read_table(url)]
+    table = read_table(url)
+    matches = Counter(column for row in table for column, cell in enumerate(row) if image_of(cell))
+    at = max(sorted(matches), key=matches.__getitem__, default=0)  # the column that names the images
+    rows = [(image_of("".join(row[at : at + 1])), row[:at] + row[at + 1 :]) for row in table]
     start = next((n for n, (key, _) in enumerate(rows) if key), len(rows))
     columns = slice(None)
     if start and len(list(filter(None, header := [fold(cell) for cell in rows[start - 1][1]]))) > 1:
