@@ -198,7 +198,10 @@ def test_an_elastic_run_outlives_its_node(cluster, proxy, remote_chips, bucket, 
             assert len(driver.workers()) == 2
             cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
         assert process.wait(300) == 0, driver.log.read_text()
-    cluster.add_node(**NODE)
+    with pytest.MonkeyPatch.context() as patch:
+        # Rank 0 may land on this node next, and only the proxy can stall its uploads.
+        patch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        cluster.add_node(**NODE)
     assert_same_run(driver.folder, unbroken, tolerance=1e-4)
     assert json.loads(storage.read_bytes(f"{driver.folder}/model/model.json"))["provenance"]["step"] == 16
 
