@@ -141,7 +141,7 @@ def map_batch(
         )
     print(f"{destination}: {counts['done']} mapped, {counts['skipped']} already done, {counts['failed']} failed")
     if counts["failed"]:
-        raise InputError(f"{counts['failed']} of {len(tasks)} scenes failed., for the causes above")
+        raise InputError(f"{counts['failed']} of {len(tasks)} scenes failed, for the causes above")
 
 
 def job_arguments(words: Sequence[str]) -> list[str]:
