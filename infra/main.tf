@@ -1,7 +1,7 @@
 terraform {
   required_version = ">= 1.5"
   required_providers {
-    aws = { source = "hashicorp/aws", version = ">= 5.0" }
+    aws = { source = "registry.terraform.io/hashicorp/aws", version = ">= 5.0" }
   }
 }
 

@@ -191,17 +191,19 @@ def unbroken(remote_chips, tmp_path_factory):
     return on_ranks(2, train, job_for(remote_chips, tmp_path_factory.mktemp("unbroken"), LONG))[0]
 
 
-def test_an_elastic_run_outlives_its_node(cluster, proxy, remote_chips, bucket, unbroken, tmp_path):
-    driver = Driver(cluster, proxy, remote_chips, bucket, tmp_path / "log", **{"train.min_workers": 1})
+def test_an_elastic_run_outlives_its_node_and_grows_again(cluster, proxy, remote_chips, bucket, unbroken, tmp_path):
+    elastic = {"train.min_workers": 1, "train.grow_every_seconds": 1}
+    driver = Driver(cluster, proxy, remote_chips, bucket, tmp_path / "log", **elastic)
     with driver.running() as process:
         with driver.stalled_uploading(6):
             assert len(driver.workers()) == 2
             cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+        with driver.stalled_uploading(10), pytest.MonkeyPatch.context() as patch:
+            # Rank 0 may land on this node next, and only the proxy can stall its uploads.
+            patch.setenv("AWS_ENDPOINT_URL", proxy.url)
+            cluster.add_node(**NODE)
         assert process.wait(300) == 0, driver.log.read_text()
-    with pytest.MonkeyPatch.context() as patch:
-        # Rank 0 may land on this node next, and only the proxy can stall its uploads.
-        patch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        cluster.add_node(**NODE)
+    assert [row["workers"] for row in read_metrics(driver.folder)] == [2] * 4 + [1] * 4 + [2] * 8
     assert_same_run(driver.folder, unbroken, tolerance=1e-4)
     assert json.loads(storage.read_bytes(f"{driver.folder}/model/model.json"))["provenance"]["step"] == 16
 

@@ -1,7 +1,12 @@
 """cluster/ and infra/, against the schemas that can be checked offline."""
 
+import os
 import shlex
+import shutil
+import subprocess
+import sys
 from dataclasses import fields
+from pathlib import Path
 
 import hcl2
 import pytest
@@ -68,7 +73,39 @@ def test_the_serve_config_fits_serves_schema_and_needs_a_token(bundles, monkeypa
     assert type(build(arguments)).__name__ == "Application"
 
 
-def test_terraform_parses_and_opens_nothing_to_the_internet():
+def run(program, *arguments, **options):
+    path = shutil.which(program, path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    if path is None:
+        pytest.skip(f"{program} is not installed; .ci/run installs it")
+    done = subprocess.run([path, *map(str, arguments)], capture_output=True, text=True, **options)
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_the_dockerfile_passes_hadolint_and_copies_what_the_package_needs():
+    assert run("hadolint", ROOT / "infra/Dockerfile") == (0, "")
+    lines = (ROOT / "infra/Dockerfile").read_text().splitlines()
+    copied = {name for line in lines if line.startswith("COPY") for name in line.split()[1:-1]}
+    assert copied >= {"pyproject.toml", "README.md", "deo_ray"} and all((ROOT / name).exists() for name in copied)
+
+
+def test_the_shell_scripts_pass_shellcheck():
+    assert run("shellcheck", ROOT / "cluster/local.sh", ROOT / ".ci/run") == (0, "")
+
+
+def test_terraform_fits_the_aws_providers_schema(tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_CLI_CONFIG_FILE", raising=False)
+    shutil.copytree(ROOT / "infra", tmp_path, dirs_exist_ok=True)
+    assert run("tofu", "fmt", "-check", "-diff", cwd=tmp_path) == (0, "")
+    # conda-forge puts the provider beside tofu. With -plugin-dir, no registry is asked.
+    plugins = Path(shutil.which("tofu")).parent.parent / "plugins"
+    if not plugins.exists():
+        pytest.skip("the AWS provider is not installed; .ci/run installs it")
+    for command in (["init", "-backend=false", f"-plugin-dir={plugins}"], ["validate"]):
+        status, output = run("tofu", *command, cwd=tmp_path)
+        assert status == 0 and "Deprecated" not in output, output
+
+
+def test_terraform_opens_nothing_to_the_internet():
     text = "\n".join(path.read_text() for path in sorted(ROOT.glob("infra/*.tf")))
     resources = {
         kind.strip('"'): next(iter(named.values()))

@@ -16,6 +16,7 @@ import deo_ray
 from benchmarks.plain_deo import stock_upernet
 from deo_ray.data.shards import Shards
 from deo_ray.data.stream import Steps
+from deo_ray.errors import InputError
 from deo_ray.models.bundle import open_bundle, read_card
 from deo_ray.models.upernet import UPerNet
 from deo_ray.recipes import metrics, probes
@@ -104,6 +105,24 @@ def test_a_segmenter_learns_and_the_best_model_is_exported(masked_chips, bundles
     assert torch.equal(
         deo_ray.load(f"{folder}/model").backbone.norm.weight, deo_ray.load(bundles["backbone"]).norm.weight
     )
+
+
+def test_a_segmenter_is_the_same_on_any_workers_and_refuses_micro_batches_that_would_change_it(
+    masked_chips, bundles, tmp_path
+):
+    def job(name, **train):
+        settings = {f"train.{key}": value for key, value in ({"steps": 3, "log_every": 1} | train).items()}
+        return job_for(masked_chips, tmp_path / name, QUICK | settings | {"backbone": bundles["backbone"]}, "finetune")
+
+    one, three = (on_ranks(ranks, train, job(str(ranks), checkpoint_every=2))[0] for ranks in (1, 3))
+    losses = [[row["loss"] for row in read_metrics(folder)] for folder in (one, three)]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+    expected, found = (deo_ray.load(f"{folder}/model").head.decoder.fusion.batch_norm for folder in (one, three))
+    torch.testing.assert_close(found.running_var, expected.running_var, rtol=1e-2, atol=0)
+    with pytest.raises(InputError, match="was the whole batch, now 1 of 2 micro-batches on 1 worker"):
+        on_ranks(1, train, job("1", micro_batch_size=4))
+    with pytest.raises(InputError, match="its result would change with the workers"):
+        job("elastic", micro_batch_size=4, min_workers=1, workers=2)
 
 
 def count_validation(model, location, rows):

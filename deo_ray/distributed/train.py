@@ -22,7 +22,7 @@ FAILURE = "failure.json"
 
 
 def _worker(launch: dict[str, Any]) -> None:
-    job: Job = launch["job"]
+    job: Job = ray.cloudpickle.loads(launch["job"])
     os.environ["DS_ACCELERATOR"] = "cuda" if job.train.use_gpu else "cpu"
     import torch
 
@@ -72,7 +72,8 @@ def fit_to_cluster(train: TrainConfig) -> None:
 
 
 def is_finished(job: Job) -> bool:
-    checkpoint = checkpoints.check_resumable(job.folder, job.identity(job.open_shards()))
+    checkpoint = checkpoints.latest(job.folder)
+    checkpoints.check_unchanged(job.folder, checkpoint, job.identity(job.open_shards()))
     return bool(checkpoint and checkpoint.step == job.steps)
 
 
@@ -92,6 +93,7 @@ def _launch(job: Job, callbacks: Sequence[Any]) -> str | None:
     scaling = ray.train.ScalingConfig(
         num_workers=(train.min_workers, train.workers) if train.min_workers else train.workers,
         use_gpu=train.use_gpu,
+        elastic_resize_monitor_interval_s=train.grow_every_seconds,
         resources_per_worker={"CPU": train.cpus_per_worker} | ({"GPU": 1} if train.use_gpu else {}),
     )
     run = ray.train.RunConfig(
@@ -101,9 +103,9 @@ def _launch(job: Job, callbacks: Sequence[Any]) -> str | None:
         **cluster.ray_storage(f"{job.folder}/ray"),
     )
     storage.remove(f"{job.folder}/{FAILURE}")
-    trainer = TorchTrainer(
-        _worker, train_loop_config={"job": job, "id": launch}, scaling_config=scaling, run_config=run
-    )
+    # As bytes, or Ray's controller would spend seconds importing every network only to pass the job on.
+    config = {"job": ray.cloudpickle.dumps(job), "id": launch}
+    trainer = TorchTrainer(_worker, train_loop_config=config, scaling_config=scaling, run_config=run)
     cause = None
     try:
         trainer.fit()

@@ -10,7 +10,7 @@ from typing import Any
 
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
-from ray.tune.search import BasicVariantGenerator, Repeater
+from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater
 from ray.tune.search.repeater import TRIAL_INDEX
 
 from deo_ray import storage
@@ -179,8 +179,8 @@ def _loggers(sweep: Sweep) -> list[Any]:
     return callbacks
 
 
-def _search(plan: Plan) -> tuple[dict[str, Any], Any, int]:
-    """Tune's space, searcher and number of trials."""
+def _search(plan: Plan, at_once: int) -> tuple[dict[str, Any], Any, int]:
+    """Tune's space, searcher and number of trials. The searcher holds the limit: Tune ignores its own for a grid."""
     sweep = plan.sweep
     if sweep.search == "optuna":
         from ray.tune.search.optuna import OptunaSearch
@@ -192,12 +192,12 @@ def _search(plan: Plan) -> tuple[dict[str, Any], Any, int]:
         }
         known = list({trial.row: trial.own for trial in plan.earlier.values()}.values())
         searcher = OptunaSearch(space, plan.metric, "max", points_to_evaluate=known or None, seed=len(known))
-        return {}, Repeater(searcher, sweep.seeds), sweep.trial_count
+        return {}, ConcurrencyLimiter(Repeater(searcher, sweep.seeds), at_once), sweep.trial_count
     # Seed by seed, so that a sweep that is cut short has tried every row. The row's settings show in TensorBoard.
     configs = [{"row": row, "seed": seed, **own} for seed in range(sweep.seeds) for row, own in sweep.points().items()]
     waiting = [config for config in configs if not plan.trial_for({"trial": config})[1].is_over]
     configs = [config for config in configs if config not in waiting] * bool(sweep.asha and waiting) + waiting
-    return {"trial": tune.grid_search(configs)}, BasicVariantGenerator(), int(bool(configs))
+    return {"trial": tune.grid_search(configs)}, BasicVariantGenerator(max_concurrent=at_once), int(bool(configs))
 
 
 def run_sweep(sweep: Sweep) -> str:
@@ -213,11 +213,12 @@ def run_sweep(sweep: Sweep) -> str:
     with cluster.connected(dashboard=True):
         fits = _size_trials(checked)
         plan = Plan(sweep, f"val_{metric}", jobs, read_trials(sweep.folder), checked[0].train)
-        recorder, (space, searcher, samples) = Recorder(plan), _search(plan)
+        at_once = (sweep.concurrent or fits) if cluster.can_grow() else min(sweep.concurrent or fits, fits)
+        recorder, (space, searcher, samples) = Recorder(plan), _search(plan, at_once)
         if samples and not recorder.over_budget():
             say(
                 f"{sweep.trial_count} trials, {sum(t.is_over for t in plan.earlier.values())} already over, "
-                f"{sweep.concurrent or fits} at a time, in {sweep.folder}"
+                f"{at_once} at a time, in {sweep.folder}"
             )
             settings = tune.TuneConfig(
                 search_alg=searcher,
@@ -225,7 +226,6 @@ def run_sweep(sweep: Sweep) -> str:
                 if sweep.asha
                 else None,
                 num_samples=samples,
-                max_concurrent_trials=min(sweep.concurrent or fits, math.inf if cluster.can_grow() else fits),
                 time_budget_s=sweep.max_hours and 3600 * sweep.max_hours,
                 trial_dirname_creator=lambda trial: trial.trial_id,
             )

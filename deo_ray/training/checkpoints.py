@@ -40,8 +40,7 @@ def latest(run: str) -> Checkpoint | None:
     return storage.read_record(f"{_url(run, steps[-1])}/{MARKER}", Checkpoint, FORMAT_VERSION)
 
 
-def check_resumable(run: str, identity: dict[str, Any]) -> Checkpoint | None:
-    checkpoint = latest(run)
+def check_unchanged(run: str, checkpoint: Checkpoint | None, identity: dict[str, Any]) -> None:
     before = checkpoint.identity if checkpoint else identity
     # A setting that a later release adds is absent from older checkpoints, and does not count as a change.
     if changed := [
@@ -52,7 +51,6 @@ def check_resumable(run: str, identity: dict[str, Any]) -> Checkpoint | None:
             f"{run} holds a run with other settings:\n  {differences}\nRestore them to resume it, "
             "or give another run.name"
         )
-    return checkpoint
 
 
 def load_state(run: str, checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -49,6 +49,7 @@ class TrainConfig:
     micro_batch_size: int | None = None  # the most images that a worker holds at once
     workers: int | None = None  # by default one for each GPU, or one
     min_workers: int | None = None  # set it to go on with fewer when nodes are lost
+    grow_every_seconds: float = 60  # how often a run that is short of workers looks for more
     cpus_per_worker: float | None = None
     use_gpu: bool | None = None  # by default, where the cluster has any or can add some
     zero_stage: int = 2

@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from deepspeed import utils as fragments
-from torch import Tensor, nn
+from torch import Tensor
 
 from deo_ray.models.spares import keep_freed_memory
 from deo_ray.recipes.base import Batch, Recipe
+from deo_ray.training.batch_norm import share_statistics
 from deo_ray.training.config import OptimConfig, TrainConfig
 
 # Otherwise DeepSpeed spends a minute compiling a CPU collective that gloo already has.
@@ -47,8 +48,8 @@ class Engine:
     def __init__(self, recipe: Recipe, train: TrainConfig, optim: OptimConfig, device: torch.device) -> None:
         self.recipe, self.optim, self.device, self.stage = recipe, optim, device, train.zero_stage
         self.ranks = dist.get_world_size()
-        if device.type == "cuda" and self.ranks > 1:
-            nn.SyncBatchNorm.convert_sync_batchnorm(recipe)
+        if self.ranks > 1:
+            share_statistics(recipe, device)
         if device.type == "cpu":
             keep_freed_memory()
         recipe.to(device).train()

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -42,6 +42,12 @@ class SupervisedJob(Job):
         self.metric = self.metric or by_task[manifest.task or ""]
         require(self.metric in METRICS, f"metric is one of {', '.join(METRICS)}, not {self.metric!r}")
         require(self.metric != "change_f1" or manifest.task == "change", "metric=change_f1 is for task=change")
+        require(
+            not self.train.min_workers
+            or self.division(shards, self.train.min_workers) == self.division(shards, self.train.workers or 1),
+            "this model's batch norms see one micro-batch at a time, so its result would change with the workers. "
+            "Raise train.micro_batch_size, or drop train.min_workers",
+        )
         if self.data.validation:
             held = self.validation_set(shards)[0].manifest
             fits = held.task == manifest.task and (self.name == "train-cafe" or held.classes == manifest.classes)
@@ -54,6 +60,12 @@ class SupervisedJob(Job):
             self.train.validate_every = self.train.validate_every or max(epoch, self.steps // MOST_VALIDATIONS)
         else:
             self.train.validate_every = None
+
+    def division(self, shards: Shards, workers: int) -> dict[str, Any]:
+        """A dense model's batch norms see all the workers, but only one micro-batch of each."""
+        parts = 1 if shards.manifest.task == "classify" else self.train.micro_batches(workers)
+        seen = f"1 of {parts} micro-batches on {workers} worker(s)" if parts > 1 else "the whole batch"
+        return {"what batch norms see (train.micro_batch_size, train.workers)": seen}
 
     def best_by(self) -> str | None:
         return self.metric if self.data.validation else None

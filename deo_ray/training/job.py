@@ -26,6 +26,7 @@ FREE_SETTINGS = (
     "train.micro_batch_size",
     "train.workers",
     "train.min_workers",
+    "train.grow_every_seconds",
     "train.cpus_per_worker",
     "train.use_gpu",
     "train.zero_stage",
@@ -105,6 +106,10 @@ class Job:
         settings = {key: value for key, value in flattened(asdict(self)).items() if not key.startswith(FREE_SETTINGS)}
         samples = shards.content_hash(shards.rows(self.data.splits))
         return json.loads(json.dumps({"job": self.name, "samples": samples, **settings}))
+
+    def division(self, shards: Shards, workers: int) -> dict[str, Any]:
+        """What else decides the result once the workers are known. For most jobs, nothing."""
+        return {}
 
     def provenance(self, shards: Shards) -> dict[str, Any]:
         return {"deo_ray": __version__, "data": shards.url, "settings": self.identity(shards)}

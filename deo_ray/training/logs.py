@@ -15,7 +15,7 @@ from deo_ray import storage
 COLLAPSED_RANK = 2.0
 # Features start out alike, so a low rank means nothing in the first steps or in a tiny batch.
 COLLAPSE_FROM_STEP, COLLAPSE_FROM_BATCH = 50, 8
-QUIET = ("step", "keys", "weight_decay", "seconds", "skipped", "data_wait", "checkpoint_wait", "collapsed")
+QUIET = ("step", "keys", "weight_decay", "seconds", "skipped", "workers", "data_wait", "checkpoint_wait", "collapsed")
 
 
 def read_metrics(run: str) -> list[dict[str, Any]]:

@@ -43,10 +43,11 @@ class Run:
         self.job, self.report, self.leads = job, report, dist.get_rank() == 0
         self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if job.train.use_gpu else torch.device("cpu")
         self.shards = job.open_shards()
-        self.identity = job.identity(self.shards)
+        self.identity = job.identity(self.shards) | job.division(self.shards, dist.get_world_size())
         torch.manual_seed(job.train.seed)
         self.recipe = job.build(self.shards)
         checkpoint = _from_first_rank(checkpoints.latest(job.folder) if self.leads else None)
+        checkpoints.check_unchanged(job.folder, checkpoint, self.identity)
         state = checkpoints.load_state(job.folder, checkpoint) if checkpoint else {}
         if checkpoint:
             self.recipe.load_state_dict(_under("model/", state))
@@ -140,7 +141,7 @@ class Run:
                 zip(terms, sum_over_ranks(torch.stack(list(terms.values()))).tolist(), strict=True)
             )
             values |= self.recipe.diagnostics() | {f"val_{name}": score for name, score in scores.items()}
-            values |= rates | {"skipped": not applied} | self.waits
+            values |= rates | {"skipped": not applied, "workers": dist.get_world_size()} | self.waits
             if train.log_keys:
                 keys: list[Any] = [None] * dist.get_world_size()
                 dist.all_gather_object(keys, [key for batch in batches for key in batch.keys])
@@ -160,8 +161,6 @@ class Run:
 
     def _export(self, step: int, validates: bool) -> dict[str, float]:
         """Validate the model as users will get it, and save it if it is the best so far, or else the last."""
-        for buffer in self.recipe.buffers():
-            dist.broadcast(buffer, 0)  # on CPUs each rank keeps its own batch-norm statistics
         with self.engine.gathered():
             model, card = self.recipe.export()
         scores = self.job.validate(self.recipe, model, card, self.shards, self.device) if validates else {}
