@@ -1,13 +1,10 @@
-"""Time CAFe-DINO beside the plain version, on the published architecture with seeded random weights.
+"""CAFe-DINO beside the plain version, on the published architecture with seeded random weights."""
 
-python -m benchmarks.cafe [--device cuda] [--classes 5 41] [--windows 4] [--repeats 2]
-"""
-
-import argparse
+import copy
 import json
 import os
-import statistics
-import time
+import re
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
@@ -16,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.plain_cafe import PlainCafe
+from benchmarks.plain_cafe import Layer, PlainAnyUp, PlainCafe
+from benchmarks.timing import DEVICE, ON_GPU, against_best, compile_baseline, medians
 from deo_ray.models.cafe.config import CafeConfig
 from deo_ray.models.cafe.layout import translate
 from deo_ray.models.cafe.model import CafeDino
@@ -25,39 +23,40 @@ from tests.reference import seeded
 BOUND = 1e-4
 
 
-def build(device: torch.device) -> tuple[CafeDino, PlainCafe]:
+def build(depth: int) -> tuple[CafeDino, PlainCafe]:
     """Both models on one ViT. Class vectors are given, so there is no text tower."""
     layout = json.loads((seeded.HERE / "cafe_full.layout.json").read_text())
     fixed = seeded.vectors("cafe_full")
+
+    def is_used(key: str) -> bool:
+        block = re.search(r"backbone\.blocks\.(\d+)\.", key)
+        return ".text_model." not in key and not (block and int(block[1]) >= depth)
+
     state = {
         key: fixed[f"fixed/{key}"] if f"fixed/{key}" in fixed else seeded.weight(key, shape)
         for key, shape in layout.items()
-        if ".text_model." not in key
+        if is_used(key)
     }
+    config = CafeConfig(image_depth=depth, class_attention="heads", dropout=0.0, text_tower="minilm", text_depth=1)
     with torch.device("meta"):
-        fast = CafeDino(CafeConfig(class_attention="heads", dropout=0.0, text_tower="minilm", text_depth=1))
+        fast = CafeDino(config)
     fast.text.tower = fast.text.projection = nn.Identity()
     published = {key.removeprefix("_orig_mod."): value for key, value in state.items()}
     fast.load_state_dict(translate(published, fast.state_dict()), assign=True)
-    return fast.to(device).eval(), PlainCafe(fast.image, state).to(device).eval()
-
-
-def inputs(windows: int, classes: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    text = F.normalize(seeded.noise("classes", classes, 1024))
-    return seeded.image("window", windows, 3, 224, 224).to(device), text.to(device)
+    return fast.to(DEVICE).eval(), PlainCafe(fast.image, state).to(DEVICE).eval()
 
 
 def one_at_a_time(model: nn.Module, x: Tensor, text: Tensor) -> Tensor:
     return torch.cat([model(window, text) for window in x.split(1)])
 
 
-def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+def peak_bytes(work: Callable[[], object]) -> int:
     """The most memory that tensors made by `work` hold at one time."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
         work()
-        return torch.cuda.max_memory_allocated(device) - before
+        return torch.cuda.max_memory_allocated() - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler otherwise logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=False) as profile:
         work()
@@ -65,88 +64,76 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-class Bench:
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options = options
-        self.device = torch.device(options.device)
-        self.fast, self.plain = build(self.device)
+class Race:
+    def __init__(self, options: Namespace) -> None:
+        self.options, self.side = options, 112 if options.quick else 224
+        self.fast, self.plain = build(1 if options.quick else 24)
+        self.baselines = {"plain": self.plain}
+        if options.compile:
+            self.baselines["plain, compiled"] = compiled = copy.deepcopy(
+                self.plain, {id(self.plain.image): self.plain.image}
+            )
+            compile_baseline(compiled, PlainAnyUp, Layer)
+            compiled.reduce = torch.compile(compiled.reduce, dynamic=False)
 
-    def race(self, *works: Callable[[], Tensor]) -> tuple[list[float], list[Tensor]]:
-        """Each one's median seconds, and its result. They take turns, so that a busy machine slows all alike."""
-        seconds: list[list[float]] = [[] for _ in works]
-        warm_up = self.device.type == "cuda"  # a GPU picks its kernels when it first meets a shape
-        for _ in range(warm_up + self.options.repeats):
-            results = []
-            for times, work in zip(seconds, works, strict=True):
-                start = self.clock()
-                results.append(work())
-                times.append(self.clock() - start)
-        return [statistics.median(times[warm_up:]) for times in seconds], results
+    def inputs(self, windows: int, classes: int) -> tuple[Tensor, Tensor]:
+        text = F.normalize(seeded.noise("classes", classes, 1024))
+        return seeded.image("window", windows, 3, self.side, self.side).to(DEVICE), text.to(DEVICE)
 
-    def clock(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return time.process_time() if self.options.cpu_time else time.perf_counter()
+    def _race(self, title: str, x: Tensor, text: Tensor, baselines_in_bf16: bool = False) -> None:
+        """Ours takes the windows as a batch, and the baselines one by one."""
+        run = torch.autocast(DEVICE.type, torch.bfloat16, enabled=baselines_in_bf16)(one_at_a_time)
+        for model in self.baselines.values():
+            run(model, x[:1], text)
+        works = {name: partial(run, model, x, text) for name, model in self.baselines.items()}
+        times = medians(works | {"ours": partial(self.fast, x, text)}, self.options.repeats, warm_up=ON_GPU)
+        each = "; ".join(f"{name} {time / len(x):.4f}" for name, time in times.items())
+        print(f"{title}, seconds a window: {each}. {against_best(times.pop('ours'), times)}", flush=True)
 
     @torch.inference_mode()
     def inference(self, classes: int) -> None:
-        x, text = inputs(self.options.windows, classes, self.device)
-        # These two calls also warm both models up. The plain one costs the same for every window.
-        plain_peak = peak_bytes(partial(self.plain, x[:1], text), self.device)
-        fast_peak = peak_bytes(partial(self.fast, x, text), self.device)
-        works = partial(one_at_a_time, self.plain, x, text), partial(self.fast, x, text)
-        (plain, fast), (expected, logits) = self.race(*works)
-        error = float((logits - expected).norm() / expected.norm())
-        if not error < BOUND:
+        (x, text), found = self.inputs(self.options.windows, classes), []
+        plain_peak = peak_bytes(lambda: found.append(self.plain(x[:1], text)))
+        fast_peak = peak_bytes(lambda: found.append(self.fast(x, text)[:1]))
+        if not (error := float((found[1] - found[0]).norm() / found[0].norm())) < BOUND:
             raise SystemExit(f"The outputs differ by {error:.1e} at {classes} classes.")
-        print(
-            f"{classes} classes: plain {plain / len(x):.3f} s a window, ours {fast / len(x):.3f} s, "
-            f"{plain / fast:.2f} times as fast; peak {plain_peak / 1e6:.0f} MB against {fast_peak / 1e6:.0f} MB, "
-            f"{fast_peak / plain_peak:.2f} of it; relative error {error:.0e}"
-        )
+        print(f"{classes} classes: error {error:.0e}; peak {fast_peak / 1e6:.0f} MB against {plain_peak / 1e6:.0f} MB")
+        self._race(f"{classes} classes in fp32", x, text)
 
     def training(self, classes: int) -> None:
-        x, text = inputs(1, classes, self.device)
-        labels = seeded.noise("labels", 1, classes, 224, 224).argmax(1).to(self.device)
+        x, text = self.inputs(1, classes)
+        labels = seeded.noise("labels", 1, classes, self.side, self.side).argmax(1).to(DEVICE)
 
-        def step(model: nn.Module) -> Tensor:
-            loss = F.cross_entropy(model.train()(x, text), labels, label_smoothing=0.1)
-            loss.backward()
+        def step(model: nn.Module) -> None:
+            F.cross_entropy(model.train()(x, text), labels, label_smoothing=0.1).backward()
             model.eval().zero_grad()
-            return loss.detach()
 
-        (plain, fast), _ = self.race(partial(step, self.plain), partial(step, self.fast))
+        works = {"plain": partial(step, self.plain), "ours": partial(step, self.fast)}
+        plain, ours = medians(works, self.options.repeats, warm_up=ON_GPU).values()
         print(
-            f"forward and backward, one image, {classes} classes: plain {plain:.3f} s, ours {fast:.3f} s, "
-            f"{plain / fast:.2f} times as fast"
+            f"forward and backward, {classes} classes: plain {plain:.3f} s, ours {ours:.3f} s, {plain / ours:.2f} times"
         )
 
     @torch.inference_mode()
-    def low_precision(self, classes: int) -> None:
-        x, text = inputs(self.options.windows, classes, self.device)
-        expected = self.fast(x, text).argmax(1)
+    def low_precision(self, class_counts: list[int]) -> None:
+        """As --low-precision: int8 on a CPU, or on a GPU bf16 against baselines in bf16. It cannot be undone."""
+        cases = [self.inputs(self.options.windows, classes) for classes in class_counts]
+        maps = [self.fast(*case).argmax(1) for case in cases]
         self.fast.use_low_precision()
-        (seconds,), (logits,) = self.race(partial(self.fast, x, text))
-        changed = float((logits.argmax(1) != expected).float().mean())
-        print(f"low precision, {classes} classes: {seconds / len(x):.3f} s a window; {changed:.2%} of pixels change")
+        for (x, text), expected in zip(cases, maps, strict=True):
+            changed = float((self.fast(x, text).argmax(1) != expected).float().mean())
+            print(f"low precision, {len(text)} classes: {changed:.2%} of the pixels change from fp32")
+            if ON_GPU:
+                self._race(f"{len(text)} classes in bf16", x, text, baselines_in_bf16=True)
+            else:
+                time = medians({"": partial(self.fast, x, text)}, self.options.repeats, warm_up=False)[""]
+                print(f"{len(text)} classes in int8, seconds a window: {time / len(x):.4f}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--classes", type=int, nargs="+", default=[5, 41])
-    parser.add_argument("--windows", type=int, default=4, help="ours takes them as a batch, the plain one singly")
-    parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--cpu-time", action="store_true", help="count this process's CPU time, on a shared machine")
-    options = parser.parse_args()
+def compare_cafe(options: Namespace) -> None:
     torch.backends.cudnn.allow_tf32 = False
-    bench = Bench(options)
-    print(f"{options.device}, {torch.get_num_threads()} threads, fp32, {options.windows} windows of 224 pixels")
+    race = Race(options)
     for classes in options.classes:
-        bench.inference(classes)
-    bench.training(options.classes[0])
-    bench.low_precision(options.classes[0])  # last, because it cannot be undone
-
-
-if __name__ == "__main__":
-    main()
+        race.inference(classes)
+    race.training(options.classes[0])
+    race.low_precision(options.classes if ON_GPU else options.classes[:1])

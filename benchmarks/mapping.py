@@ -5,6 +5,7 @@ python -m benchmarks.mapping memory [--sides 10980 34722] [--filled 1]
 """
 
 import argparse
+import copy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,10 +13,11 @@ import numpy as np
 import rasterio
 import torch
 from rasterio.windows import Window
+from torchvision.models.swin_transformer import SwinTransformerBlock
 
 from benchmarks.plain_deo import PlainSegmenter
 from benchmarks.scenes import write_scene
-from benchmarks.timing import in_new_process, medians, seconds
+from benchmarks.timing import against_best, compile_baseline, in_new_process, medians, seconds
 from deo_ray.mapping.maps import map_scene
 from deo_ray.mapping.options import Extras
 from deo_ray.mapping.predictor import batch_pixels, infer
@@ -42,7 +44,7 @@ def plain_map(model: torch.nn.Module, scene: Path, destination: Path) -> None:
             output.write(total.argmax(0).byte().numpy(), 1)
 
 
-def speed(folder: Path, tiles: int, repeats: int) -> None:
+def speed(folder: Path, tiles: int, repeats: int, compiles: bool) -> None:
     side, device = TILE + (tiles - 1) * TILE * 3 // 4, best_device()
     scene = write_scene(folder / "scene.tif", side)
     bundle = open_bundle(random_bundle(folder / "model", "segment", "swin_b", TILE, width=512), device)
@@ -52,15 +54,17 @@ def speed(folder: Path, tiles: int, repeats: int) -> None:
         "plain": lambda: plain_map(plain, scene, folder / "plain.tif"),
         "ours": lambda: map_scene(bundle, scene, folder / "ours.tif", overwrite=True),
     }
-    for model in (plain, bundle.model):
-        infer(model, [x[:2]])
+    compiled = copy.deepcopy(plain)
+    if compiles:
+        compile_baseline(compiled, SwinTransformerBlock, type(compiled.head))
+        works["plain, compiled"] = lambda: plain_map(compiled, scene, folder / "compiled.tif")
+    for model in (plain, compiled, bundle.model):
+        infer(model, [x[:1].clone()])
     times = medians(works, repeats, warm_up=False)
     print(", ".join(f"{name} {side**2 / time:,.0f}" for name, time in times.items()), "pixels a second")
     same = (read_raster(folder / "plain.tif") == read_raster(folder / "ours.tif")).mean()
-    print(
-        f"{times['bare model'] / times['ours']:.0%} of the bare model; "
-        f"{times['plain'] / times['ours']:.2f} times plain; {same:.4%} of pixels equal"
-    )
+    bare, ours = times.pop("bare model"), times.pop("ours")
+    print(f"{bare / ours:.0%} of the bare model; {against_best(ours, times)}; {same:.4%} of pixels equal")
 
 
 def _map_seconds(model: str, scene: Path, vectors: bool) -> float:
@@ -81,13 +85,16 @@ def main() -> None:
     parser.add_argument("what", choices=["speed", "memory"])
     parser.add_argument("--tiles", type=int, default=4, help="a side of the scene")
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument(
+        "--compile", action=argparse.BooleanOptionalAction, default=True, help="a compiled baseline too"
+    )
     parser.add_argument("--sides", type=int, nargs="+", default=[10_980, 34_722])
     parser.add_argument("--filled", type=float, nargs="+", default=[1.0], help="share of each scene that holds data")
     parser.add_argument("--vectors", action="store_true")
     arguments = parser.parse_args()
     with TemporaryDirectory() as folder:
         if arguments.what == "speed":
-            speed(Path(folder), arguments.tiles, arguments.repeats)
+            speed(Path(folder), arguments.tiles, arguments.repeats, arguments.compile)
         else:
             memory(Path(folder), arguments.sides, arguments.filled, arguments.vectors)
 

@@ -51,12 +51,16 @@ def main() -> None:
                 return sum(process.memory_info().rss for process in server.processes("ServeReplica")) / 1e6
 
             list(clients.map(request, range(60)))
-            before, start = memory(), time.perf_counter()
-            latencies = list(clients.map(request, range(arguments.requests)))
+            start, latencies, held = time.perf_counter(), [], [memory()]
+            for latency in clients.map(request, range(arguments.requests)):
+                latencies.append(latency)
+                held += [memory()] if len(latencies) % (arguments.requests // 5) == 0 else []
             each, cuts = (time.perf_counter() - start) / arguments.requests, statistics.quantiles(latencies, n=20)
             print(f"{CLIENTS} clients: {1 / each:.1f} uploads a second, {local_upload / each:.0%} of the local engine")
             print(f"latency: median {cuts[9]:.2f} s, 95th percentile {cuts[18]:.2f} s, alone {request(0):.2f} s")
-            print(f"replicas' memory: {before:.0f} MB before, {memory():.0f} MB after {arguments.requests} requests")
+            print(
+                f"replicas' MB, at first and after each fifth of the requests: {', '.join(f'{mb:.0f}' for mb in held)}"
+            )
             start = time.perf_counter()
             job = server.post(
                 "/v1/jobs", json={"model": "m", "prefix": f"{folder}/in", "output": f"{folder}/out"}

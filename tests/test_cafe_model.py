@@ -13,11 +13,12 @@ import torch.nn.functional as F
 
 from benchmarks.cafe import peak_bytes
 from benchmarks.plain_cafe import PlainCafe
+from deo_ray.classes import MAX_PROMPTED_CLASSES
 from deo_ray.errors import InputError, LimitError
 from deo_ray.models.cafe import text as text_module
 from deo_ray.models.cafe.config import SMALL, CafeConfig
 from deo_ray.models.cafe.layout import translate
-from deo_ray.models.cafe.model import MAX_CLASSES, CafeDino
+from deo_ray.models.cafe.model import CafeDino
 from deo_ray.models.cafe.published import from_published, recognise, start_training
 from tests.reference import seeded
 
@@ -255,8 +256,8 @@ class TestClasses:
                 model.encode_classes(names)
 
     def test_too_many_classes_are_refused(self, tiny_once):
-        with pytest.raises(LimitError, match=str(MAX_CLASSES)):
-            tiny_once.encode_classes([f"class {number}" for number in range(MAX_CLASSES + 1)])
+        with pytest.raises(LimitError, match=str(MAX_PROMPTED_CLASSES)):
+            tiny_once.encode_classes([f"class {number}" for number in range(MAX_PROMPTED_CLASSES + 1)])
 
     def test_accents_and_other_scripts_give_distinct_vectors(self, published):
         vectors = published.encode_classes(["forêt", "foret", "森林", "лес"])
@@ -282,7 +283,7 @@ class TestClasses:
     def test_256_classes_take_far_less_than_2_gb(self):
         model = CafeDino(replace(TINY, window=196, aggregation_width=64)).eval()
         x, text = seeded.image("many", 1, 3, 196, 196), F.normalize(seeded.noise("many", 256, 384))
-        assert peak_bytes(lambda: model(x, text), x.device) < 0.5e9
+        assert peak_bytes(lambda: model(x, text)) < 0.5e9
 
 
 class TestTraining:

@@ -17,6 +17,7 @@ from deo_ray.bands import MULTISPECTRAL, RGB, SENTINEL2, Units, find_band
 from deo_ray.errors import InputError, StorageError
 from deo_ray.imagery import sentinel2
 from deo_ray.imagery.catalogue import find_scenes
+from deo_ray.imagery.grid import Grid
 from deo_ray.imagery.opening import open_scene
 from deo_ray.imagery.options import ReadOptions
 from tests.helpers import counts, photograph, ten_band_file, write_raster
@@ -175,6 +176,19 @@ def test_any_window_of_a_folder_of_bands_equals_that_part_of_the_whole(tmp_path)
             assert np.array_equal(
                 scene.read(Window(left, top, width, height)).values, image[:, top : top + height, left : left + width]
             )
+
+
+@pytest.mark.parametrize("side", [37, 60, 199])
+def test_a_thumbnail_read_in_parts_equals_one_read_whole(tmp_path, monkeypatch, side):
+    path = ten_band_file(tmp_path / "a.tif", 211, 230)
+    with rasterio.open(path, "r+") as file:
+        file.write_mask(np.tri(211, 230, dtype=bool))
+    with open_scene(path) as scene:
+        whole = scene.read(grid=Grid(side, side - 3))
+        monkeypatch.setattr("deo_ray.imagery.raster.THINNED_SIDE", 32)
+        parts = scene.read(grid=Grid(side, side - 3))
+    assert np.array_equal(parts.values, whole.values) and np.array_equal(parts.valid, whole.valid)
+    assert 0.4 < parts.valid.mean() < 0.6
 
 
 def test_a_level_2a_product_takes_each_bands_finest_file_and_can_mask_clouds(tmp_path, data):

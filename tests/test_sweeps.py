@@ -50,19 +50,15 @@ def test_every_variant_of_every_ready_sweep_takes_optimiser_steps(
     chips, masked_chips, tmp_path, monkeypatch, sweep, own
 ):
     compose_job(sweep.job, own | {"preset": "paper"})
-    if "data.url" in own:
-        assert sweep.trial_settings(own, 0)["data.url"].startswith("../coco-stuff-")
-        return
+    if "data.url" in own:  # a shard set beside the sweep's
+        (tmp_path / own["data.url"].removeprefix("../")).symlink_to(masked_chips)
+        masked_chips = tmp_path / "coco-stuff"
     if name := own.get("teacher.name"):
         teacher = RadioTeacher(MadeUpRadio()) if "radio" in name else TimmTeacher(name.replace("large", "small"))
         monkeypatch.setattr("deo_ray.training.pretrain.TeacherConfig.load", lambda _: teacher)
     is_deo = sweep.job == "pretrain"
-    job = compose_job(
-        sweep.job,
-        (helpers.TINY if is_deo else {})
-        | own
-        | {"data.url": chips if is_deo else masked_chips, "run.storage": str(tmp_path)},
-    )
+    given = {"sweep": sweep.name, "data.url": str(chips if is_deo else masked_chips), "run.storage": str(tmp_path)}
+    job = compose_job(sweep.job, (helpers.TINY if is_deo else {}) | compose_sweep(given).trial_settings(own, 0))
     shards = job.locate()
     torch.manual_seed(0)
     recipe, batch, losses = job.build(shards).train(), shards.batch([0, 25] if is_deo else [0]), []
@@ -169,10 +165,16 @@ def start_sweep(tmp_path, chips, definition, *words):
 
 def test_a_failed_trial_leaves_the_others_alone_and_a_rerun_repeats_no_finished_one(chips, tmp_path):
     definition, folder = "grid: {optim.lr: [1e-3, 1e30]}", tmp_path / "sweep-own"
-    process = start_sweep(tmp_path, chips, definition, "train.max_skipped_steps=1")
+    process = start_sweep(tmp_path, chips, definition, "train.max_skipped_steps=1", "sweep.concurrent=1")
     output = process.communicate(timeout=300)[0]
     assert process.returncode == 1 and "1 of 2 trials failed" in output, output
-    assert "was not finite" in (folder / "report.html").read_text() and list(folder.glob("tune/*/*/events.out.*"))
+    assert "was not finite" in (folder / "report.html").read_text() and "placement groups left: 0" in output
+    events = [path.read_bytes() for path in folder.glob("tune/*/*/events.out.*")]
+    assert any(b"_hparams_" in content and b"optim.lr" in content for content in events)
+    first, second = sorted(
+        [path.stat().st_mtime for path in trial.rglob("*") if path.is_file()] for trial in folder.glob("trials/*")
+    )
+    assert max(first) < min(second), "the trials ran at once"
     written = {path: path.stat().st_mtime_ns for path in folder.glob("trials/*/model/*")}
     process = start_sweep(tmp_path, chips, definition.replace(", 1e30", ""))
     output = process.communicate(timeout=300)[0]

@@ -9,6 +9,7 @@ import typer
 
 from deo_ray.cli import data, maps, models, serving, training
 from deo_ray.errors import DeoRayError, InputError
+from deo_ray.startup import spare_full_collections
 
 app = typer.Typer(
     help="Earth observation from imagery in a bucket to delivered maps. Every path may be an s3:// URL.",
@@ -41,6 +42,7 @@ for name, command in COMMANDS.items():
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    spare_full_collections()
     warnings.filterwarnings("ignore", "'crs' was not provided")
     try:
         app(None if arguments is None else list(arguments), prog_name="deo-ray")

@@ -7,10 +7,13 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from deo_ray.cli import options as o
+from deo_ray.data.processes import start_fork_server
 from deo_ray.errors import InputError
+from deo_ray.imagery.options import ReadOptions
+from deo_ray.models import CARD
 
 
-def _describe_scene(url: str, options: Any, preview: str | None) -> dict[str, Any]:
+def _describe_scene(url: str, options: ReadOptions, preview: str) -> dict[str, Any]:
     from deo_ray.imagery import pictures
     from deo_ray.imagery.grid import Grid
     from deo_ray.imagery.opening import open_scene
@@ -18,10 +21,7 @@ def _describe_scene(url: str, options: Any, preview: str | None) -> dict[str, An
     with open_scene(url, options) as scene:
         grid = scene.grid
         pixels = scene.read(grid=Grid(*pictures.thumbnail_size(grid, 512)))
-        if preview:
-            pictures.save_picture(
-                pictures.sheet([[("as it is read", pictures.true_colour(pixels))]], least=512), preview
-            )
+        pictures.save_picture(pictures.sheet([[("as it is read", pictures.true_colour(pixels))]], least=512), preview)
         values = pixels.values[:, pixels.valid] / pixels.units.full_scale
         return {
             "scene": url,
@@ -33,20 +33,18 @@ def _describe_scene(url: str, options: Any, preview: str | None) -> dict[str, An
             "placement": f"{len(grid.gcps)} ground control points" if grid.gcps else list(grid.transform)[:6],
             "valid": f"{pixels.valid.mean():.1%}",
             "means": dict(zip(scene.bands, values.mean(1).round(4).tolist(), strict=True)) if values.size else None,
+            "preview": preview,
         }
 
 
+@o.takes(reading=o.reading)
 def inspect(
+    *,
     source: Annotated[str, Argument(metavar="SRC", help="A scene, a shard set or a model bundle.")],
     preview: Annotated[str | None, Option(help="Where a scene's picture goes; by default a temporary file.")] = None,
     as_json: o.Json = False,
     overwrite: o.Overwrite = False,
-    bands: o.Bands = None,
-    units: o.UnitsOption = None,
-    scale: o.Scale = None,
-    offset: o.Offset = None,
-    mask_clouds: o.MaskClouds = False,
-    crs: o.Crs = None,
+    reading: ReadOptions,
 ) -> None:
     """Show what a model would see: bands, units, grid and a preview."""
     from tempfile import mkdtemp
@@ -58,8 +56,8 @@ def inspect(
     url = storage.absolute(source)
     storage.check_bucket(url)
     is_folder = storage.is_folder(url)
-    if is_folder and storage.exists(f"{url}/model.json"):
-        found = storage.read_json(f"{url}/model.json")
+    if is_folder and storage.exists(f"{url}/{CARD}"):
+        found = storage.read_json(f"{url}/{CARD}")
     elif (
         is_folder and storage.exists(f"{url}/{MANIFEST}") and "format_version" in storage.read_json(f"{url}/{MANIFEST}")
     ):
@@ -68,17 +66,16 @@ def inspect(
     else:
         if preview:
             check_outputs({"preview": preview}, [url], overwrite)
-        preview = preview or f"{mkdtemp(prefix='deo-ray-')}/preview.png"
-        found = _describe_scene(url, o.reading(bands, units, scale, offset, mask_clouds, crs), preview) | {
-            "preview": preview
-        }
+        found = _describe_scene(url, reading, preview or f"{mkdtemp(prefix='deo-ray-')}/preview.png")
     if as_json:
         print(json.dumps(found, indent=1))
     for key, value in () if as_json else found.items():
         print(f"{key}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
 
 
+@o.takes(reading=o.pair_reading)
 def shard(
+    *,
     places: Annotated[
         list[str], Argument(metavar="SRC... DEST", help="Scenes, or folders of them; then where the shards go.")
     ],
@@ -97,18 +94,13 @@ def shard(
         str | None, Option(help="For change: the later scene, or a folder of them named like the earlier.")
     ] = None,
     size: Annotated[int | None, Option(help="Pixels a side of a chip; by default 256, or the benchmark's.")] = None,
-    bands: o.Bands = None,
-    units: o.UnitsOption = None,
-    scale: o.Scale = None,
-    offset: o.Offset = None,
-    after_offset: o.AfterOffset = None,
-    mask_clouds: o.MaskClouds = False,
-    crs: o.Crs = None,
+    reading: ReadOptions,
     workers: o.Workers = None,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Finish without unreadable files, and list them.")] = False,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Cut scenes and their labels into WebDataset shards."""
+    start_fork_server()
     from deo_ray.console import progress_bar, say
     from deo_ray.data.datasets import read_dataset
     from deo_ray.data.own_files import LabelOptions, own_source
@@ -127,11 +119,7 @@ def shard(
         raise InputError(f"--dataset {dataset} brings its own labels and classes")
     else:
         source = read_dataset(dataset or "", list(sources))
-    given = {
-        k: v
-        for k, v in vars(o.reading(bands, units, scale, offset, mask_clouds, crs, after_offset)).items()
-        if v is not None and v is not False
-    }
+    given = {k: v for k, v in vars(reading).items() if v is not None and v is not False}
     if source.read_arrays and (given or size):
         raise InputError(
             f"the samples of {source.dataset} are stored as they are, so --size and the reading options do not apply"

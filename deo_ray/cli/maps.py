@@ -2,26 +2,48 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Option
 
 from deo_ray.cli import options as o
 from deo_ray.errors import InputError
-
-After = Annotated[str | None, Option(help="For a change model: the later scene, which is warped onto the first.")]
-Overlap = Annotated[float, Option(help="The share of a tile that its neighbour covers too.")]
-Resolution = Annotated[float | None, Option(help="Metres a pixel that the model sees, in place of the bundle's.")]
-Resample = Annotated[bool, Option(help="Bring the scene to the model's resolution.")]
+from deo_ray.imagery.options import ReadOptions
+from deo_ray.mapping.options import Extras, MapOptions
 
 
+def _tiling(
+    overlap: Annotated[float, Option(help="The share of a tile that its neighbour covers too.")] = MapOptions.overlap,
+    resolution: Annotated[
+        float | None, Option(help="Metres a pixel that the model sees, in place of the bundle's.")
+    ] = None,
+    resample: Annotated[bool, Option(help="Bring the scene to the model's resolution.")] = True,
+) -> MapOptions:
+    return MapOptions(overlap=overlap, resolution=resolution, resample=resample)
+
+
+@o.takes(tiling=_tiling, reading=o.pair_reading)
+def _mapping(
+    *,
+    classes: o.PromptedClasses = None,
+    threshold: Annotated[float | None, Option(help='Pixels whose top probability is lower become "other".')] = None,
+    tiling: MapOptions,
+    reading: ReadOptions,
+) -> MapOptions:
+    return replace(tiling, classes=o.typed_list(classes), threshold=threshold, reading=reading)
+
+
+@o.takes(options=_mapping)
 def map_(
+    *,
     model: o.Model,
     source: o.Scene,
     destination: o.Destination,
-    after: After = None,
-    classes: o.PromptedClasses = None,
-    threshold: o.Threshold = None,
+    after: Annotated[
+        str | None, Option(help="For a change model: the later scene, which is warped onto the first.")
+    ] = None,
+    options: MapOptions,
     vectors: Annotated[str | None, Option(help="Polygons, as .gpkg or .geojson.")] = None,
     confidence: Annotated[str | None, Option(help="The top class's probability in percent, as .tif.")] = None,
     stac: Annotated[str | None, Option(help="A STAC item, as .json.")] = None,
@@ -29,37 +51,16 @@ def map_(
     cost_maps: Annotated[
         str | None, Option(help="CAFe-DINO's cost maps before and after aggregation, as .png.")
     ] = None,
-    overlap: Overlap = 0.25,
-    resolution: Resolution = None,
-    resample: Resample = True,
     low_precision: o.LowPrecision = False,
-    bands: o.Bands = None,
-    units: o.UnitsOption = None,
-    scale: o.Scale = None,
-    offset: o.Offset = None,
-    after_offset: o.AfterOffset = None,
-    mask_clouds: o.MaskClouds = False,
-    crs: o.Crs = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Map one scene into a cloud-optimised GeoTIFF on its own grid."""
     from deo_ray.console import progress_bar, say
     from deo_ray.mapping.maps import map_scene
-    from deo_ray.mapping.options import Extras, MapOptions
     from deo_ray.models.bundle import best_device, open_bundle
 
-    options = MapOptions(
-        o.typed_list(classes),
-        threshold,
-        overlap,
-        resolution,
-        resample,
-        o.reading(bands, units, scale, offset, mask_clouds, crs, after_offset),
-    )
-    extras, bundle = (
-        Extras(confidence, vectors, stac, preview, cost_maps),
-        open_bundle(model, best_device(), low_precision),
-    )
+    extras = Extras(confidence, vectors, stac, preview, cost_maps)
+    bundle = open_bundle(model, best_device(), low_precision)
     with progress_bar("Mapping") as advance:
         result = map_scene(
             bundle, source, destination, options, after=after, extras=extras, overwrite=overwrite, advance=advance
@@ -74,7 +75,9 @@ def map_(
     print(f"wrote {', '.join(result.files.values())}")
 
 
+@o.takes(options=_mapping)
 def map_batch(
+    *,
     model: o.Model,
     places: Annotated[
         list[str], Argument(metavar="SRC... DEST", help="Scenes, folders or prefixes; then the folder for the maps.")
@@ -82,20 +85,9 @@ def map_batch(
     after: Annotated[
         str | None, Option(help="For a change model: a folder of later scenes, named like the earlier.")
     ] = None,
-    classes: o.PromptedClasses = None,
-    threshold: o.Threshold = None,
+    options: MapOptions,
     outputs: Annotated[str | None, Option(help="Any of confidence,vectors,stac,preview.")] = None,
-    overlap: Overlap = 0.25,
-    resolution: Resolution = None,
-    resample: Resample = True,
     low_precision: o.LowPrecision = False,
-    bands: o.Bands = None,
-    units: o.UnitsOption = None,
-    scale: o.Scale = None,
-    offset: o.Offset = None,
-    after_offset: o.AfterOffset = None,
-    mask_clouds: o.MaskClouds = False,
-    crs: o.Crs = None,
     workers: o.Workers = None,
     overwrite: o.Overwrite = False,
 ) -> None:
@@ -105,19 +97,10 @@ def map_batch(
     from deo_ray.distributed.batch import map_tasks
     from deo_ray.distributed.cluster import lasting
     from deo_ray.mapping.batch import plan_tasks
-    from deo_ray.mapping.options import MapOptions
     from deo_ray.models.bundle import read_card
 
     if len(places) < 2:
         raise InputError("give the model, the scenes and the destination: deo-ray map-batch MODEL SRC... DEST")
-    options = MapOptions(
-        o.typed_list(classes),
-        threshold,
-        overlap,
-        resolution,
-        resample,
-        o.reading(bands, units, scale, offset, mask_clouds, crs, after_offset),
-    )
     card, destination = read_card(model), lasting(places[-1])
     options.prompts_for(card.kind, after is not None)
     tasks = plan_tasks(
@@ -162,29 +145,21 @@ def job_arguments(words: Sequence[str]) -> list[str]:
     return ["map-batch", *places["model"], *places["src"], *places["dest"], *rest]
 
 
+@o.takes(options=_tiling, reading=o.reading)
 def embed(
+    *,
     model: o.Model,
     source: o.Scene,
     destination: o.Destination,
-    overlap: Overlap = 0.25,
-    resolution: Resolution = None,
-    resample: Resample = True,
-    bands: o.Bands = None,
-    units: o.UnitsOption = None,
-    scale: o.Scale = None,
-    offset: o.Offset = None,
-    mask_clouds: o.MaskClouds = False,
-    crs: o.Crs = None,
+    options: MapOptions,
+    reading: ReadOptions,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Write a georeferenced raster of a backbone's features."""
     from deo_ray.console import progress_bar, say
     from deo_ray.mapping.embeddings import embed_scene
-    from deo_ray.mapping.options import MapOptions
 
-    options = MapOptions(
-        None, None, overlap, resolution, resample, o.reading(bands, units, scale, offset, mask_clouds, crs)
-    )
+    options = replace(options, reading=reading)
     with progress_bar("Embedding") as advance:
         notes = embed_scene(model, source, destination, options, overwrite=overwrite, advance=advance)
     for note in notes:

@@ -1,15 +1,16 @@
 """Options that several commands share."""
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import wraps
+from inspect import Signature, signature
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from deo_ray.bands import Units
 from deo_ray.classes import split_list
-
-if TYPE_CHECKING:
-    from deo_ray.imagery.options import ReadOptions
+from deo_ray.imagery.options import ReadOptions
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A model bundle.")]
 Scene = Annotated[
@@ -19,15 +20,6 @@ Destination = Annotated[str, Argument(metavar="DEST")]
 Settings = Annotated[
     list[str] | None, Argument(metavar="KEY=VALUE...", help="For example preset=small train.steps=100.")
 ]
-Bands = Annotated[str | None, Option(help="The file's bands in file order, such as B04,B03,B02. - leaves one out.")]
-UnitsOption = Annotated[Units | None, Option("--units", case_sensitive=False, help="Where the file does not say.")]
-Scale = Annotated[float | None, Option(help="Stored value x scale + offset runs from 0 to 1.")]
-Offset = Annotated[float | None, Option(help="-0.1 (or -1000) removes Sentinel-2's offset; 0 says that there is none.")]
-AfterOffset = Annotated[float | None, Option(help="The later scene's offset, where it differs.")]
-MaskClouds = Annotated[
-    bool, Option("--mask-clouds", help="Leave out what Sentinel-2's SCL band calls cloud or shadow.")
-]
-Crs = Annotated[str | None, Option(help="The true CRS, where the file's is missing or wrong.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is there.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Workers = Annotated[int | None, Option(min=1, help="By default one for each GPU or core.")]
@@ -35,7 +27,6 @@ PromptedClasses = Annotated[
     str | None,
     Option("--classes", help='For CAFe-DINO: "road|street,low vegetation", or a .txt file with a class a line.'),
 ]
-Threshold = Annotated[float | None, Option(help='Pixels whose top probability is lower become "other".')]
 LowPrecision = Annotated[
     bool, Option("--low-precision", help="bf16 on a GPU, or CAFe-DINO's ViT in int8: faster, and a few pixels change.")
 ]
@@ -52,18 +43,48 @@ def typed_list(text: str | None) -> tuple[str, ...] | None:
     return tuple(split_list(text))
 
 
-def reading(
-    bands: str | None,
-    units: Units | None,
-    scale: float | None,
-    offset: float | None,
-    mask_clouds: bool,
-    crs: str | None,
-    after_offset: float | None = None,
-) -> "ReadOptions":
-    from deo_ray.imagery.options import ReadOptions
+def takes(**groups: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a command the options of each function here, and pass it their results under these names."""
+    members = {name: signature(group).parameters for name, group in groups.items()}
 
-    return ReadOptions(typed_list(bands), units, scale, offset, mask_clouds, crs, after_offset)
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(command)
+        def run(**given: Any) -> Any:
+            built = {name: groups[name](**{key: given.pop(key) for key in keys}) for name, keys in members.items()}
+            return command(**given, **built)
+
+        own = signature(command).parameters
+        parameters = [one for name in own for one in (members[name].values() if name in members else [own[name]])]
+        run.__signature__ = Signature([one.replace(kind=one.KEYWORD_ONLY) for one in parameters])  # type: ignore[attr-defined]
+        run.__annotations__ = {one.name: one.annotation for one in parameters}
+        return run
+
+    return decorate
+
+
+def reading(
+    bands: Annotated[
+        str | None, Option(help="The file's bands in file order, such as B04,B03,B02. - leaves one out.")
+    ] = None,
+    units: Annotated[Units | None, Option(case_sensitive=False, help="Where the file does not say.")] = None,
+    scale: Annotated[float | None, Option(help="Stored value x scale + offset runs from 0 to 1.")] = None,
+    offset: Annotated[
+        float | None, Option(help="-0.1 (or -1000) removes Sentinel-2's offset; 0 says that there is none.")
+    ] = None,
+    mask_clouds: Annotated[
+        bool, Option("--mask-clouds", help="Leave out what Sentinel-2's SCL band calls cloud or shadow.")
+    ] = False,
+    crs: Annotated[str | None, Option(help="The true CRS, where the file's is missing or wrong.")] = None,
+) -> ReadOptions:
+    return ReadOptions(typed_list(bands), units, scale, offset, mask_clouds, crs)
+
+
+@takes(first=reading)
+def pair_reading(
+    first: ReadOptions,
+    after_offset: Annotated[float | None, Option(help="The later scene's offset, where it differs.")] = None,
+) -> ReadOptions:
+    return replace(first, after_offset=after_offset)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -2,11 +2,10 @@
 
 import hashlib
 import io
-import multiprocessing
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -18,6 +17,7 @@ from deo_ray.console import Advance
 from deo_ray.data.manifest import INDEX_ROW, MANIFEST, SPLITS, Manifest, ShardEntry
 from deo_ray.data.parts import Expected, Piece, Tally, write_part
 from deo_ray.data.planning import expected_kind, plan_pieces
+from deo_ray.data.processes import process_pool
 from deo_ray.data.source import Source
 from deo_ray.errors import InputError
 from deo_ray.imagery.masks import MaskCoding
@@ -25,17 +25,6 @@ from deo_ray.imagery.masks import MaskCoding
 SHARD_BYTES = 256 * 2**20
 MAX_CHIP = 4096
 _OURS = re.compile(r"(train|val|test)-[0-9a-f]{12}\.tar|(index-|receipts/)[0-9a-f]{12}\.(npy|json)")
-
-
-def _set_environment(environment: dict[str, str]) -> None:
-    os.environ.update(environment)
-
-
-def _processes(count: int) -> ProcessPoolExecutor:
-    """Forked from a clean server: a plain fork can inherit a lock that one of GDAL's threads holds, and hang."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "pyproj"])
-    return ProcessPoolExecutor(count, context, _set_environment, (dict(os.environ),))
 
 
 def _parts(pieces: Sequence[Piece], workers: int) -> Iterator[list[Piece]]:
@@ -83,7 +72,7 @@ def write_shards(
         raise InputError(f"--size runs from 16 to {MAX_CHIP} pixels, not {source.size}")
     storage.check_bucket(destination)
     existing = storage.list_files(destination)
-    with _processes(workers) as pool:
+    with process_pool(workers) as pool:
         pieces, failures = plan_pieces(source, pool, workers)
         expected = expected_kind(source, pieces)
         inputs = storage.digest(sorted(piece.fingerprint for piece in pieces))

@@ -145,7 +145,8 @@ def _read_sharp(url: str) -> np.ndarray:
 
 def _cut(source: Source, item: Item, chips: range | None) -> Iterator[Sample]:
     with ExitStack() as stack:
-        scene = stack.enter_context(open_scene(item.image, source.reading))
+        stands_alone = bool(source.dataset) and not (item.labels or item.after)
+        scene = stack.enter_context(open_scene(item.image, replace(source.reading, skip_georeferencing=stands_alone)))
         grid, size = scene.grid, source.size
         scene.encoding = item.encoding or scene.encoding
         after = stack.enter_context(open_scene(item.after, source.reading.for_later_date())) if item.after else None

@@ -18,6 +18,7 @@ from ray._private.state import state
 from deo_ray import storage
 from deo_ray.console import say
 from deo_ray.errors import InputError
+from deo_ray.startup import spare_full_collections
 
 OBJECT_STORE_BYTES = 1_000_000_000
 # Ray Train would show each printed line twice.
@@ -25,6 +26,7 @@ WORKER_ENVIRONMENT = {"RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}
 
 
 def _set_up_private_worker() -> None:
+    spare_full_collections()
     # Ray's state API would otherwise ask whichever Ray on this machine started last.
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     # Without a dashboard, Ray Train says every second that it cannot ask one about placement groups.

@@ -1,20 +1,58 @@
-"""One trial's driver: a real Ray Train run, or a replay of one that is already over."""
+"""One trial: which job it is, and its driver, a real Ray Train run or a replay of one that is already over."""
 
+import copy
+from dataclasses import dataclass
 from typing import Any
 
 from ray import tune
+from ray.tune.integration.ray_train import TuneReportCallback
+from ray.tune.search.repeater import TRIAL_INDEX
 
 from deo_ray import storage
+from deo_ray.distributed.train import fit, is_finished
+from deo_ray.errors import InputError
+from deo_ray.training.config import TrainConfig
+from deo_ray.training.job import Job
+from deo_ray.training.logs import read_metrics, reportable
+from deo_ray.training.sweeps.definition import Settings, Sweep, label
+from deo_ray.training.sweeps.trials import Trial
 
 CAUSE = "error.txt"  # Tune tells its callbacks that a trial failed before it knows why
 
 
-def run_trial(config: dict[str, Any], plan: Any) -> None:
-    from ray.tune.integration.ray_train import TuneReportCallback
+@dataclass
+class Plan:
+    sweep: Sweep
+    metric: str
+    jobs: dict[str, Job]  # each row's, checked, for the first seed
+    earlier: dict[str, Trial]
+    size: TrainConfig  # for rows that a searcher has yet to propose
 
-    from deo_ray.distributed.train import fit, is_finished
-    from deo_ray.training.logs import read_metrics, reportable
+    def _row(self, config: dict[str, Any]) -> tuple[str, Settings, int]:
+        if listed := config.get("trial"):
+            return listed["row"], self.sweep.points()[listed["row"]], listed["seed"]
+        own = {key: config[key] for key in self.sweep.space}
+        return label(own), own, config[TRIAL_INDEX]
 
+    def trial_for(self, config: dict[str, Any]) -> tuple[Job, Trial]:
+        row, own, seed = self._row(config)
+        if row not in self.jobs:
+            self.jobs[row] = job = self.sweep.trial_job(own, 0)
+            job.train.use_gpu, job.train.cpus_per_worker = self.size.use_gpu, self.size.cpus_per_worker
+            job.train.workers = job.train.workers or self.size.workers
+        job, settings = copy.deepcopy(self.jobs[row]), self.sweep.trial_settings(own, seed)
+        job.run.name, job.train.seed = settings["run.name"], settings["train.seed"]
+        identity = storage.digest(job.identity(job.open_shards()))
+        trial = self.earlier.get(job.run.name or "")
+        if trial and trial.identity != identity and trial.status != "failed":
+            raise InputError(
+                f"{self.sweep.folder} holds a sweep with other settings. Restore them to resume it, "
+                "or give another run.name"
+            )
+        return job, trial if trial and trial.identity == identity else Trial(row, own, seed, job.folder, identity)
+
+
+def run_trial(config: dict[str, Any], plan: Plan) -> None:
     job, trial = plan.trial_for(config)
     curve = trial.curve
     if not trial.is_over:

@@ -1,6 +1,6 @@
 """What a user can tell the reader where a file does not."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from deo_ray.bands import Units, check_typed_bands
 from deo_ray.errors import InputError
@@ -17,6 +17,8 @@ class ReadOptions:
     after_offset: float | None = None  # for the later scene of a pair, where it differs
     grey_as_rgb: bool = False  # a file of one band is a black-and-white photograph
     roots: tuple[str, ...] | None = None  # on a server, the only places that may be read
+    # Parsing a CRS is half the cost of opening a chip. This changes no pixel, so it stays out of fingerprints.
+    skip_georeferencing: bool = field(default=False, repr=False)
 
     def for_later_date(self) -> "ReadOptions":
         return self if self.after_offset is None else replace(self, offset=self.after_offset)

@@ -29,6 +29,7 @@ from deo_ray.imagery.remote import RemoteFiles
 T = TypeVar("T")
 RASTER_SUFFIXES = (".tif", ".tiff", ".jp2", ".png", ".jpg", ".jpeg")
 PLAIN_DRIVERS = ["GTiff", "JP2OpenJPEG", "PNG", "JPEG"]  # none of these can point at other files or hosts
+THINNED_SIDE = 2048  # of a file's pixels, which fit GDAL's cache in all their bands
 GDAL_ERRORS = (RasterioError, CPLE_BaseError)
 # rasterio keeps remote files in context variables, and a file is opened in one thread and read in another.
 _IMPORT_CONTEXT = contextvars.copy_context()
@@ -63,7 +64,9 @@ class Raster:
         self._dataset: DatasetReader | None = None
         self._warped: tuple[Grid, WarpedVRT] | None = None
         self._remote: RemoteFiles | None = None
-        self._handles, self._level = ExitStack(), {} if overviews else {"OVERVIEW_LEVEL": "NONE"}
+        self._handles, self._open_options = ExitStack(), {} if overviews else {"OVERVIEW_LEVEL": "NONE"}
+        if self.options.skip_georeferencing and url.lower().endswith(".tif"):
+            self._open_options["GEOREF_SOURCES"] = "NONE"
         self._context = _IMPORT_CONTEXT.copy()
 
     def close(self) -> None:
@@ -80,7 +83,7 @@ class Raster:
                 path = self._handles.enter_context(self._remote.registered())
             drivers = ["VRT"] if path.lower().endswith(".vrt") and not confined else PLAIN_DRIVERS
             path = f"/vsizip/{{{path}}}/{self.member}" if self.member else path
-            self._dataset = dataset = DatasetReader(path, driver=drivers, **self._level)
+            self._dataset = dataset = DatasetReader(path, driver=drivers, **self._open_options)
             self._handles.callback(dataset.close)
             if confined and dataset.tags(ns="OVERVIEWS"):
                 self._dataset = None
@@ -153,9 +156,22 @@ class Raster:
 
     def read(self, indexes: Sequence[int], grid: Grid, window: Window) -> tuple[np.ndarray, np.ndarray | None]:
         """Stored values (bands, h, w) by nearest neighbour, and where the file covers them (None for everywhere)."""
+        step = max(16, THINNED_SIDE * grid.width // self.grid.width)
+        if self.same_ground(grid) and self.grid.width > grid.width and max(window.width, window.height) > step:
+            return self._read_in_parts(indexes, grid, window, step)
         if self.same_ground(grid):
             return self.attempt(lambda dataset: self._read_aligned(dataset, indexes, grid, window))
         return self.attempt(lambda dataset: self._read_warped(dataset, indexes, grid, window))
+
+    def _read_in_parts(self, indexes: Sequence[int], grid: Grid, window: Window, step: int) -> Any:
+        """GDAL thins one band at a time, so whatever outgrows its cache is decoded again for each band."""
+        values = np.empty((len(indexes), window.height, window.width), self.dataset.dtypes[indexes[0] - 1])
+        covered = np.ones(values.shape[1:], bool)
+        for part in Grid(window.width, window.height).blocks(step, step):
+            placed = Window(window.col_off + part.col_off, window.row_off + part.row_off, part.width, part.height)
+            values[:, *part.toslices()], inside = self.read(indexes, grid, placed)
+            covered[part.toslices()] = True if inside is None else inside
+        return values, covered
 
     def _read_aligned(self, dataset: DatasetReader, indexes: Sequence[int], grid: Grid, window: Window) -> Any:
         place: dict[str, Any] = {"window": window}

@@ -9,12 +9,12 @@ from torch import nn
 
 from deo_ray import storage
 from deo_ray.errors import InputError
+from deo_ray.models import CARD
 from deo_ray.models.backbone import BackboneConfig
+from deo_ray.models.blank import BlankWeights
 from deo_ray.models.card import FORMAT_VERSION, ModelCard
 from deo_ray.models.heads import HeadConfig, TaskModel, build_backbone
 from deo_ray.models.weights import load_strictly, sha256
-
-CARD = "model.json"
 
 
 @dataclass
@@ -35,10 +35,8 @@ def build_model(card: ModelCard) -> nn.Module:
 
         with torch.device("meta"):
             return CafeDino(CafeConfig(**card.architecture))
-    config = BackboneConfig(**card.architecture["backbone"])
-    # Random weights would take seconds to draw and then be dropped; timm's models keep state outside their weights.
-    with torch.device("cpu" if config.family == "timm" else "meta"):
-        backbone = build_backbone(config)
+    with BlankWeights():
+        backbone = build_backbone(BackboneConfig(**card.architecture["backbone"]))
         return backbone if card.kind == "backbone" else TaskModel(backbone, HeadConfig(**card.architecture["head"]))
 
 

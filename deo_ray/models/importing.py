@@ -8,8 +8,8 @@ from torch import Tensor
 
 from deo_ray import __version__, storage
 from deo_ray.errors import InputError
-from deo_ray.models import published
-from deo_ray.models.bundle import CARD, save_bundle
+from deo_ray.models import CARD, published
+from deo_ray.models.bundle import save_bundle
 from deo_ray.models.card import IMAGENET, ModelCard
 from deo_ray.models.weights import State, read_checkpoint
 

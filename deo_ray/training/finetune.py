@@ -13,6 +13,7 @@ from deo_ray.console import say
 from deo_ray.data.shards import Shards
 from deo_ray.errors import InputError
 from deo_ray.models.backbone import BackboneConfig, Student
+from deo_ray.models.blank import BlankWeights
 from deo_ray.models.bundle import Bundle, open_bundle
 from deo_ray.models.card import IMAGENET, ModelCard
 from deo_ray.models.heads import HeadConfig, TaskModel, build_backbone
@@ -113,7 +114,8 @@ class FinetuneJob(SupervisedJob):
             "give backbone=<bundle>, or timm's name of a ViT such as vit_small_patch14_dinov2.lvd142m",
         )
         if self._is_timm_name():
-            vit = build_backbone(BackboneConfig("timm", name=self.backbone or ""))
+            with BlankWeights():
+                vit = build_backbone(BackboneConfig("timm", name=self.backbone or ""))
             self.backbone_sha256 = load_timm_vit(
                 vit.get_submodule("vit"), vit.config.name, self.backbone_weights, self.backbone_sha256
             )

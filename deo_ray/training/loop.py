@@ -17,7 +17,8 @@ from torch import Tensor
 from deo_ray import storage
 from deo_ray.data.stream import Steps
 from deo_ray.errors import TrainingError
-from deo_ray.models.bundle import CARD, read_card, save_bundle
+from deo_ray.models import CARD
+from deo_ray.models.bundle import read_card, save_bundle
 from deo_ray.recipes.base import Batch, sum_over_ranks
 from deo_ray.training import checkpoints, schedules
 from deo_ray.training.engine import Engine

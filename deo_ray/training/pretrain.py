@@ -11,6 +11,7 @@ from deo_ray.console import say
 from deo_ray.data.shards import Shards
 from deo_ray.errors import InputError
 from deo_ray.models.backbone import STUDENTS, Student
+from deo_ray.models.blank import BlankWeights
 from deo_ray.models.bundle import open_bundle
 from deo_ray.models.card import OPTICAL, PHOTOGRAPH, ModelCard
 from deo_ray.models.heads import build_backbone
@@ -56,7 +57,8 @@ class TeacherConfig:
             except Exception as error:
                 raise InputError(f"cannot load {self.name} through torch.hub: {error}") from error
             return RadioTeacher(radio, self.size)
-        teacher = TimmTeacher(self.name, self.size)
+        with BlankWeights():
+            teacher = TimmTeacher(self.name, self.size)
         self.sha256 = load_timm_vit(teacher.backbone.vit, self.name, self.weights, self.sha256)
         return teacher.requires_grad_(False)
 

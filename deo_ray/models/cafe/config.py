@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from deo_ray.errors import InputError
 
-MAX_CLASSES = 1024
 SWIN_WINDOW = 7
 AGGREGATION_HEADS = 8
 

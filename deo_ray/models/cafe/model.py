@@ -12,13 +12,11 @@ from deo_ray.errors import InputError
 from deo_ray.models.anyup import AnyUp
 from deo_ray.models.anyup.chunks import in_chunks
 from deo_ray.models.cafe.aggregation import Aggregation
-from deo_ray.models.cafe.config import MAX_CLASSES, CafeConfig
+from deo_ray.models.cafe.config import CafeConfig
 from deo_ray.models.cafe.image import ImageEncoder
 from deo_ray.models.cafe.reduction import Reduction
 from deo_ray.models.cafe.text import TextEncoder, check_class_count
 from deo_ray.models.cafe.weights import is_frozen
-
-__all__ = ["MAX_CLASSES", "TRAIN_CHOICES", "CafeDino"]
 
 TRAIN_CHOICES = ("vision", "text", "both", "neither")
 

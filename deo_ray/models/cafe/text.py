@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from deo_ray.classes import MAX_PROMPTED_CLASSES
 from deo_ray.errors import InputError, LimitError
-from deo_ray.models.cafe.config import MAX_CLASSES, CafeConfig
+from deo_ray.models.cafe.config import CafeConfig
 from deo_ray.models.cafe.towers import DinoTxtTower, MiniLmTower, Tower
 from deo_ray.models.cafe.weights import is_frozen
 
@@ -36,8 +37,8 @@ _cache_lock = threading.Lock()
 def check_class_count(count: int) -> None:
     if not count:
         raise InputError('No classes were given. Name at least one, for example "road".')
-    if count > MAX_CLASSES:
-        raise LimitError(f"{count} classes were given and the limit is {MAX_CLASSES}. Merge or drop some.")
+    if count > MAX_PROMPTED_CLASSES:
+        raise LimitError(f"{count} classes were given and the limit is {MAX_PROMPTED_CLASSES}. Merge or drop some.")
 
 
 def phrasings(names: Sequence[str | Sequence[str]]) -> list[list[str]]:
