@@ -16,7 +16,7 @@ auth:
 docker:
   image: CHANGE-ME/deo-ray:0.1.0
   container_name: deo-ray
-  run_options: [--ulimit nofile=65536:65536]
+  run_options: [--ulimit nofile=65536:65536, --env DEO_RAY_GPU_NODES=16x4]  # gpu_spot's max_workers and GPUs
 
 head_node_type: head
 available_node_types:

@@ -1,5 +1,5 @@
 # kubectl apply -f cluster/network-policy.yaml -f cluster/rayjob.yaml
-# The service account deo-ray gives access to the bucket. Applied again, the job resumes the run.
+# The service account deo-ray gives access to the bucket. Deleted and applied again, the job resumes the run.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -25,6 +25,8 @@ spec:
             - &container
               name: ray
               image: CHANGE-ME/deo-ray:0.1.0
+              env:
+                - {name: DEO_RAY_GPU_NODES, value: 4x4}  # the gpu group's maxReplicas and GPUs
               resources:
                 limits: {cpu: "4", memory: 16Gi}
     workerGroupSpecs:

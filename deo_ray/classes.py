@@ -11,6 +11,7 @@ UNLABELLED = 255
 MAX_LABEL_CLASSES = 255
 MAX_PROMPTED_CLASSES = 1024
 MAX_PHRASINGS = 16
+SEPARATORS = ",;，、"
 
 
 def tidy(name: str) -> str:
@@ -23,13 +24,17 @@ def fold(name: str) -> str:
 
 
 def split_list(text: str) -> list[str]:
-    """Entries between commas, semicolons or line ends. A trailing separator or a blank line is not an entry."""
-    lines = [line.strip().rstrip(",;，") for line in tidy_lines(text)]
-    return [tidy(entry).strip('"“”') for line in lines for entry in re.split("[,;，、]", line)]
-
-
-def tidy_lines(text: str) -> list[str]:
-    return [line for line in text.splitlines() if tidy(line)]
+    """Entries between commas, semicolons or line ends. Among several lines, one in quotes is one entry."""
+    lines = [line for line in map(tidy, text.splitlines()) if line and not line.startswith("# ")]
+    rows = [line.rstrip(SEPARATORS) for line in lines]
+    cells = [[row] if lines[1:] and re.fullmatch('"[^"]*"', row) else re.split(f"[{SEPARATORS}]", row) for row in rows]
+    is_wrapped = all(line != row for line, row in zip(lines[:-1], rows, strict=False))
+    if not is_wrapped and (divided := [row for row, own in zip(rows, cells, strict=True) if own[1:]]):
+        if all(own[0].strip().isdigit() for own in cells[1:]):
+            raise InputError(f"the line {divided[-1]!r} looks like a value and its name. Write each like 1=water")
+        if len(divided) < len(rows):
+            raise InputError(f"the line {divided[0]!r} could be one entry or several. Quote it, or give each a line")
+    return [tidy(entry).strip('"“”') for own in cells for entry in own]
 
 
 def check_names(names: Sequence[str], limit: int = MAX_LABEL_CLASSES) -> list[str]:

@@ -97,6 +97,14 @@ def test_a_head_exports_to_onnx(tmp_path, cli, kind):
     )
 
 
+def test_loading_a_bundle_leaves_the_random_state_and_torchs_compiler_alone(bundles):
+    code = (
+        "import sys, torch, deo_ray; before = torch.get_rng_state(); deo_ray.load(sys.argv[1]); "
+        "assert torch.equal(before, torch.get_rng_state()) and 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, bundles["segment"]], check=True)
+
+
 def test_help_imports_no_torch():
     code = "import sys, deo_ray.cli; assert not {'torch', 'ray'} & set(sys.modules); deo_ray.cli.main(['--help'])"
     assert "pretrain" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

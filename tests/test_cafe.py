@@ -9,6 +9,7 @@ import torch
 
 import deo_ray
 from deo_ray.classes import split_list
+from deo_ray.errors import InputError
 from deo_ray.models.inference import sliding_logits
 from deo_ray.training.logs import read_metrics
 from tests import helpers
@@ -92,6 +93,14 @@ def test_typed_lists_are_read_as_they_are_meant():
         "forêt",
         "水",
     ]
+
+
+def test_a_line_with_a_comma_is_one_class_in_quotes_and_otherwise_refused():
+    assert split_list('# mine\n"trees, broadleaf"\nwater') == ["trees, broadleaf", "water"]
+    assert split_list("road, car,\nwater") == ["road", "car", "water"]
+    for text, cause in (("trees, broadleaf\nwater", "one entry or several"), ("id,name\n1,trees\n2,water", "1=water")):
+        with pytest.raises(InputError, match=cause):
+            split_list(text)
 
 
 def test_the_papers_protocol_averages_sixteen_windows():

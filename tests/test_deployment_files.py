@@ -15,6 +15,7 @@ from kubernetes_validate import validate
 
 from deo_ray.distributed.serve.app import build
 from deo_ray.distributed.serve.config import ServeConfig
+from deo_ray.distributed.train import fit_to_cluster
 from deo_ray.errors import InputError
 from deo_ray.training.presets import compose_job, parse_words
 from tests.helpers import ROOT
@@ -42,7 +43,7 @@ def test_kuberay_pods_fit_the_kubernetes_schema_and_hold_no_secret(name, key):
         validate({"apiVersion": "v1", "kind": "Pod", **group["template"]}, "1.32", strict=True)
         assert group["template"]["metadata"]["labels"] == policy["spec"]["podSelector"]["matchLabels"]
         assert all(
-            "value" not in entry
+            "value" not in entry or entry["name"] == "DEO_RAY_GPU_NODES"
             for container in group["template"]["spec"]["containers"]
             for entry in container.get("env", [])
         )
@@ -52,11 +53,25 @@ def test_kuberay_pods_fit_the_kubernetes_schema_and_hold_no_secret(name, key):
     )
 
 
-def test_the_ray_jobs_command_is_one_that_the_product_takes():
-    _, name, *words = shlex.split(read("rayjob.yaml")["spec"]["entrypoint"])
-    job = compose_job(name, parse_words(words))
-    job.train.check_workers(job.train.workers)
-    assert job.train.min_workers < job.train.workers
+def test_jobs_are_sized_for_the_gpus_that_the_autoscalers_can_add(monkeypatch):
+    spec, aws = read("rayjob.yaml")["spec"], read("aws.yaml")
+    [head] = spec["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    [group], spot = spec["rayClusterSpec"]["workerGroupSpecs"], aws["available_node_types"]["gpu_spot"]
+    gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+    assert head["env"] == [{"name": "DEO_RAY_GPU_NODES", "value": f"{group['maxReplicas']}x{gpus}"}]
+    assert f"--env DEO_RAY_GPU_NODES={spot['max_workers']}x{spot['resources']['GPU']}" in aws["docker"]["run_options"]
+
+    def sized(*words):
+        fit_to_cluster(train := compose_job("pretrain", parse_words(words)).train)
+        return train.use_gpu, train.min_workers, train.workers
+
+    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {}}])  # a head alone
+    with pytest.raises(InputError, match="DEO_RAY_GPU_NODES"):
+        sized()
+    monkeypatch.setenv("DEO_RAY_GPU_NODES", head["env"][0]["value"])
+    assert sized() == (True, None, 4) and sized(*shlex.split(spec["entrypoint"])[2:]) == (True, 8, 16)
+    with pytest.raises(InputError, match="can have 16"):
+        sized("train.workers=32")
 
 
 def test_the_serve_config_fits_serves_schema_and_needs_a_token(bundles, monkeypatch):

@@ -229,6 +229,23 @@ def test_a_backbone_is_probed_and_only_like_results_are_ranked(chips, bundles, t
     assert "split: all against test" in cli("compare", tmp_path / "folds", tmp_path / "test", status=2)
 
 
+def test_what_shard_was_told_reaches_the_run_and_the_map(tmp_path, cli, bundles):
+    image = helpers.write_raster(tmp_path / "a.tif", helpers.photograph(64))
+    mask = helpers.write_raster(tmp_path / "m.tif", helpers.photograph(64)[0] % 3)
+    sharding = ["shard", image, tmp_path / "s", "--labels", mask, "--bands", "blue,green,red", "--overwrite"]
+    settings = {"backbone": bundles["backbone"], "train.steps": 1, "train.batch_size": 2, "data.validation": "null"}
+    cli(*sharding, "--classes", "a,b,c")
+    [folder] = on_ranks(1, train, job_for(f"{tmp_path}/s", tmp_path, settings | {"data.validation": None}, "finetune"))
+    mapping = ["map", f"{folder}/model", image, tmp_path / "map.tif"]
+    assert "read with --bands blue,green,red" in cli(*mapping, status=2)
+    cli(*mapping, "--bands", "red,green,blue")
+    cli(*sharding, "--classes", "c,b,a")
+    words = [
+        f"{key}={value}" for key, value in (settings | {"data.url": tmp_path / "s", "run.storage": tmp_path}).items()
+    ]
+    assert "classes: was ['a', 'b', 'c'], now ['c', 'b', 'a']" in cli("finetune", *words, status=2)
+
+
 def test_mismatched_labels_and_empty_splits_are_refused(chips, bundles, tmp_path, cli):
     common = [f"backbone={bundles['backbone']}", f"run.storage={tmp_path}"]
     assert "are for task=classify" in cli("finetune", f"data.url={chips}", "task=segment", *common, status=2)

@@ -98,6 +98,13 @@ def test_polygons_in_any_crs_land_on_their_pixels(tmp_path, shard, suffix, crs):
     assert classes == ("background", "forêt", "water") and np.array_equal(target, (expected + 1) % 256)
 
 
+def test_polygons_keep_their_own_codes_in_maps(tmp_path, shard):
+    path = write_polygons(tmp_path / "p.gpkg", [(0, 0, 9, 9), (20, 20, 30, 30)], label=[20, 3])
+    for options, ids in (([], (3, 20)), (["--classes", "20=water,3=forest", "--outside", "Background"], (0, 20, 3))):
+        shard(path, *options)
+        assert Shards(tmp_path / "shards").manifest.class_ids == ids
+
+
 def test_a_marker_falls_in_the_same_pixel_of_both_dates_and_the_mask(tmp_path, cli):
     """The later image is in the next UTM zone, and the mask is shifted by ten pixels."""
     before, mask = photograph(), np.zeros((68, 68), np.uint8)
@@ -159,6 +166,8 @@ def test_polygons_that_miss_the_imagery_or_misstate_their_crs_are_refused(tmp_pa
     [
         "a.png,road\nb.png,road|water\n",
         ",class,image\n,road,a.png\n,road|water,b.png\n",
+        ",image,class\n0,a.png,road\n1,b.png,road|water\n",
+        "image,label_1,split,label_2\na,road,train,\nb,road,train,water",
         "image,class_id,class_name\na,0,road\nb,0,road\nb,1,water",
         "\ufeffimage;class\r\nA.PNG; road\r\n\r\nb;road\r\nb;Water\r\n",
         'My labels\nfile\tnote\tlabels\nimages/a.png\tx\troad\nimages\\b.png\ty\t"road, water"',
@@ -188,6 +197,13 @@ def test_labels_that_could_belong_to_another_image_or_class_are_refused(tmp_path
         (tmp_path / "palettes", [], "another colour"),
         (write_raster(tmp_path / "grey.tif", (IDS * 127.6).astype(np.uint8)), [], "could be a class or unlabelled"),
         (polygons, ["--classes", "water,forest"], "--label-field"),
+        (polygons, [], "give --label-field cover"),
+        (
+            write_raster(tmp_path / "from_one.tif", IDS.astype(np.uint8) + 1),
+            ["--classes", "a,b,c,d"],
+            "could be 0 or 1",
+        ),
+        (polygons, ["--dataset", "Folders"], "takes no --labels"),
     ]:
         assert cause in cli("shard", tmp_path / "images", tmp_path / "s", "--labels", labels, *options, status=2)
 

@@ -9,7 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from ray import tune
 
+from deo_ray.distributed.search import DistinctOptuna
+from deo_ray.distributed.trial import Plan
 from deo_ray.models.teachers import RadioTeacher, TimmTeacher
 from deo_ray.training.presets import compose_job, parse_words, preset_names
 from deo_ray.training.sweeps import report
@@ -82,6 +85,8 @@ def test_every_variant_of_every_ready_sweep_takes_optimiser_steps(
         ("grid: [", [], "not a YAML mapping"),
         ("grid: {loss.gamma: [1, -1]}", [], "cannot be negative"),
         ("space: {optim.lr: {log: [0, 1]}}", [], "must be like"),
+        ("space: {views.local_count: {int: [1.5, 4]}}", [], "must be like"),
+        ("grid: {loss.gamma: [1]}", ["train.seed=abc"], "whole number"),
         ("grid: {loss.gamma: [1]}", ["sweep.metric=loss"], "never the loss"),
         ("grid: {loss.gamma: [1]}", ["loss.gamma=2"], "what this sweep varies"),
         ("grid: {loss.gamma: [1]}", ["data.splits=all"], "which validates"),
@@ -124,6 +129,25 @@ def test_the_report_says_which_gaps_are_real_and_keeps_text_as_text(tmp_path):
     ]
     again = compose_job("pretrain", parse_words(shlex.split(report.command(sweep, trials[1]))[2:]))
     assert (again.loss.gamma, again.train.seed, again.data.url) == (0.5, 1, "/my shards")
+
+
+def test_a_row_is_not_ranked_by_its_luckiest_seed_or_by_settings_that_it_no_longer_has(tmp_path):
+    def trial(row, gamma, seed, score, status="done"):
+        return Trial(row, {"loss.gamma": gamma}, seed, "folder", "", status, [{"step": 1, "val_linear": score}])
+
+    thinned = [trial("lucky", 1, 0, 0.9), trial("lucky", 1, 1, 0.1, "stopped")]
+    assert ranked([*thinned, trial("steady", 2, 0, 0.8)], "val_linear")[0].name == "steady"
+    (tmp_path / "own.yaml").write_text("variants: {edited: {loss.gamma: 3}, renamed: {loss.gamma: 2}}")
+    plan = Plan(compose_sweep({"sweep": f"{tmp_path}/own.yaml"}), "val_linear", {}, {}, None)
+    assert [plan.row_of(trial("edited", gamma, 0, 1)) for gamma in (1, 2, 3)] == [None, "renamed", "edited"]
+    assert report.unfinished(plan.sweep, [trial("edited", 3, 0, 1)]).startswith("5 of 6 trials")
+
+
+def test_optuna_proposes_no_setting_twice():
+    searcher = DistinctOptuna({"loss.gamma": tune.choice([0, 1, 2])}, "val_linear", "max", seed=0)
+    *proposed, last = [searcher.suggest(str(number)) for number in range(4)]
+    searcher.on_trial_complete("2", {"val_linear": 0.5})
+    assert sorted(config["loss.gamma"] for config in proposed) == [0, 1, 2] and last == searcher.FINISHED
 
 
 def test_analyse_gives_cka_and_running_cost(chips, bundles, cli):
@@ -180,6 +204,15 @@ def test_a_failed_trial_leaves_the_others_alone_and_a_rerun_repeats_no_finished_
     output = process.communicate(timeout=300)[0]
     assert process.returncode == 0 and "RayTrainWorker" not in output, output
     assert written and all(path.stat().st_mtime_ns == when for path, when in written.items())
+
+
+@pytest.mark.slow
+def test_the_cap_on_time_ends_a_sweep_and_says_what_is_left(chips, tmp_path):
+    process = start_sweep(tmp_path, chips, "grid: {optim.lr: [1e-3]}\nmax_hours: 0.008", "train.steps=100000")
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0 and "1 of 1 trials have not been run" in output, output
+    assert [trial.status for trial in read_trials(str(tmp_path / "sweep-own")).values()] == ["running"]
+    assert "placement groups left: 0" in output
 
 
 @pytest.mark.slow

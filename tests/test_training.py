@@ -1,6 +1,7 @@
 """The loop, on real DeepSpeed, in plain processes."""
 
 import hashlib
+import pickle
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from deo_ray.recipes import losses
 from deo_ray.training import checkpoints, schedules
 from deo_ray.training.config import OptimConfig
 from deo_ray.training.logs import read_metrics
-from deo_ray.training.presets import compose_job, preset_names
+from deo_ray.training.presets import compose_job, parse_words, preset_names
 from tests import helpers
 from tests.ranks import on_ranks
 
@@ -255,6 +256,19 @@ def test_rgb_shards_go_on_from_a_bundle_and_train_the_optical_path_alone(tmp_pat
 def test_bad_settings_are_refused_before_ray_starts(chips, tmp_path, cli, s3_server, monkeypatch, words, cause):
     monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
     assert cause in cli("pretrain", f"data.url={chips}", f"run.storage={tmp_path}", *words, status=2)
+
+
+def test_epochs_replace_the_presets_steps_and_none_is_no_folder(chips, tmp_path):
+    job = compose_job("pretrain", parse_words([f"data.url={chips}", "train.epochs=64", "data.cache=None"]))
+    samples = len(job.locate().rows(["train"]))
+    assert (job.steps, job.data.cache) == (2 * samples, None)
+
+
+def test_a_worker_that_cannot_see_the_drivers_folder_does_not_train(chips, tmp_path):
+    from deo_ray.distributed.train import _worker
+
+    with pytest.raises(InputError, match="on a shared disk"):
+        on_ranks(1, _worker, {"job": pickle.dumps(job_for(chips, tmp_path, NO_TEACHER)), "id": "written-elsewhere"})
 
 
 def test_a_missing_band_is_refused(tmp_path, cli):

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from deo_ray.classes import fold
 from deo_ray.cli import options as o
 from deo_ray.data.processes import start_fork_server
 from deo_ray.errors import InputError
@@ -111,6 +112,7 @@ def shard(
     if len(places) < 2:
         raise InputError("give the scenes and then the destination: deo-ray shard SRC... DEST")
     *sources, destination = places
+    dataset, outside = dataset and fold(dataset), outside and fold(outside)
     if dataset in (None, "folders"):
         source = own_source(
             sources, LabelOptions(labels, o.typed_list(classes), label_field, outside, after, dataset == "folders")
@@ -144,6 +146,8 @@ def shard(
         f"{sum(manifest.splits.values())} chips ({splits}) of {', '.join(manifest.bands)} in {manifest.units}"
     )
     if manifest.classes:
-        print(f"classes: {', '.join(manifest.classes)}")
+        print(f"classes: {', '.join(manifest.classes)}{' (several an image)' * manifest.multilabel}")
+    if manifest.task and not manifest.resolution:
+        print("The scenes have no one resolution, so a head trained on them will map every scene at its own")
     if empty := manifest.preparation["empty_chips"]:
-        print(f"{empty} chips with no data or no labels were dropped")
+        print(f"{empty} chips were dropped, having no data, no labels, or ground in another split")

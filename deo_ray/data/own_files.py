@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from deo_ray import storage
-from deo_ray.classes import check_names, fold
+from deo_ray.classes import MAX_LABEL_CLASSES, check_names, fold
 from deo_ray.data.datasets.listing import read_table
 from deo_ray.data.source import Item, Source
 from deo_ray.errors import DeoRayError, InputError
@@ -16,6 +16,7 @@ from deo_ray.imagery.catalogue import find_all_scenes, is_raster, stem
 from deo_ray.imagery.masks import Mask, MaskCoding, Survey, decide_coding
 from deo_ray.imagery.polygons import VECTOR_SUFFIXES, PolygonCoding, Polygons
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _IMAGE_ENDING = re.compile(r"[_.-](sat|img|image|rgb)$")
 _LABEL_ENDING = re.compile(r"[_.-](masks?|labels?|gt)$", re.IGNORECASE)
 
@@ -86,9 +87,19 @@ def _mask_coding(urls: Sequence[str], typed: Sequence[str] | None) -> MaskCoding
 def _polygon_coding(urls: Sequence[str], options: LabelOptions, per_image: bool) -> PolygonCoding:
     files = (Polygons(url) for url in urls if storage.exists(url))
     field, values = options.field, dict[str, str]()
+    others = defaultdict[str, list[str]](list)
     for file in files:
+        for name, own in () if field or options.classes else file.possible_classes().items():
+            others[name] += own
         field = field or file.class_field(None)
         values |= {fold(value): value for value in reversed(file.values(field)) if fold(value) not in values}
+    for name, own in () if field else others.items():
+        identifies = len(set(own)) == len(own) and re.search("id$|name", name, re.IGNORECASE)
+        if 1 < len(set(own)) <= MAX_LABEL_CLASSES and not identifies:
+            raise InputError(
+                f"the field {name!r} of {urls[0]} holds {', '.join(sorted(set(own))[:3])}. If those are classes, give "
+                f"--label-field {name}; if all the polygons are of one class, name it with --classes"
+            )
     found = sorted(values.values(), key=lambda value: (not value.isdigit(), len(value) * value.isdigit(), fold(value)))
     typed = [entry.split("=", 1) for entry in options.classes or ()]
     unlabelled = tuple(entry[0].strip() for entry in typed if entry[-1].strip() == "-")
@@ -149,16 +160,18 @@ def _table_labels(items: Sequence[Item], url: str) -> list[list[str]]:
     at = max(sorted(matches), key=matches.__getitem__, default=0)  # the column that names the images
     rows = [(image_of("".join(row[at : at + 1])), row[:at] + row[at + 1 :]) for row in table]
     start = next((n for n, (key, _) in enumerate(rows) if key), len(rows))
-    columns = slice(None)
-    if start and len(list(filter(None, header := [fold(cell) for cell in rows[start - 1][1]]))) > 1:
-        named = [n for n, cell in enumerate(header) if re.fullmatch(r"(class|label|categor|tag)[\w ]*", cell)]
-        named = [n for n in named if not header[n].endswith(("id", "index", "code"))] or named
-        if len({header[n].rstrip("0123456789_ ") for n in named}) != 1:
-            raise InputError(f"{url} has several columns. Title only the one with the classes 'class'")
-        columns = slice(named[0], named[-1] + 1)
+    header = [fold(cell) for cell in rows[start - 1][1]] if start else []
+    columns = [n for n, cell in enumerate(header) if re.fullmatch(r"(class|label|categor|tag)[\w ]*", cell)]
+    columns = [n for n in columns if not header[n].endswith(("id", "index", "code"))] or columns
+    columns = columns or [n for n, cell in enumerate(header) if cell]
+    if len({header[n].rstrip("0123456789_ ") for n in columns}) > 1:
+        raise InputError(f"{url} has several columns. Title only the one with the classes 'class'")
     classes = defaultdict[str | None, list[str]](list)
     for key, cells in rows[start:]:
-        classes[key] += [name.strip() for cell in cells[columns] for name in re.split("[|;,]", cell) if name.strip()]
+        if columns and any(cells[len(header) :]):
+            raise InputError(f"{url} has more cells than titles for {key}. Write several classes like water|forest")
+        cells = [cell for n, cell in enumerate(cells) if n in columns or not columns]
+        classes[key] += [name.strip() for cell in cells for name in re.split("[|;,]", cell) if name.strip()]
     labels = [classes.get(fold(item.key)) for item in items]
     if missing := [item.image for item, own in zip(items, labels, strict=True) if not own]:
         raise InputError(f"{url} gives no class for {len(missing)} images, such as {missing[0]}")
@@ -208,7 +221,7 @@ def own_source(locations: Sequence[storage.Location], options: LabelOptions | No
         raise InputError("the sources hold nothing but the labels. Keep the images and their masks in separate folders")
     items = [Item(scene.key, scene.url, size=scene.size, version=scene.version) for scene in scenes]
     if after:
-        if not labels or labels.lower().endswith(".csv"):
+        if not labels or labels.lower().endswith(TABLE_SUFFIXES):
             raise InputError("--after needs --labels: masks or polygons of what changed")
         later = {scene.url: scene for scene in find_all_scenes([after])}
         urls = (
@@ -220,8 +233,10 @@ def own_source(locations: Sequence[storage.Location], options: LabelOptions | No
             replace(i, after=url, version=f"{i.version} {later.get(url)}") for i, url in zip(items, urls, strict=True)
         ]
     if options.class_folders:
+        if labels:
+            raise InputError("--dataset folders takes the classes from the folders' names, so it takes no --labels")
         return _classified(items, [[storage.name(storage.parent(item.image))] for item in items], options.classes)
-    if labels and labels.lower().endswith((".csv", ".tsv", ".txt")):
+    if labels and labels.lower().endswith(TABLE_SUFFIXES):
         return _classified(items, _table_labels(items, labels), options.classes)
     if labels:
         return _label_files(items, labels, options)

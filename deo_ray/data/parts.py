@@ -74,7 +74,8 @@ def write_part(
     done, failures, tally = [], {}, Tally()
     with gdal_environment(), storage.scratch_folder(f"{destination}/part") as folder:
         for piece in pieces:
-            own = Tally()
+            own, splits = Tally(), piece.item.chip_splits or ()
+            own.sums["empty"] = sum(splits[chip] is None for chip in piece.chips or ()) if splits else 0
             try:
                 for sample in read_samples(source, piece.item, piece.chips):
                     if sample is None:

@@ -20,7 +20,6 @@ from deo_ray.data.planning import expected_kind, plan_pieces
 from deo_ray.data.processes import process_pool
 from deo_ray.data.source import Source
 from deo_ray.errors import InputError
-from deo_ray.imagery.masks import MaskCoding
 
 SHARD_BYTES = 256 * 2**20
 MAX_CHIP = 4096
@@ -156,9 +155,7 @@ def _write_manifest(
         statistics={"mean": mean.round(3).tolist(), "std": np.sqrt((square - mean**2).clip(min=0)).round(3).tolist()},
         task=source.task,
         classes=source.classes,
-        class_ids=source.coding.class_ids
-        if isinstance(source.coding, MaskCoding)
-        else tuple(range(len(source.classes))),
+        class_ids=source.coding.class_ids if source.coding else tuple(range(len(source.classes))),
         class_counts={
             s: np.asarray(tally.sums[f"classes/{s}"])[: len(source.classes)].tolist() for s in splits if source.task
         },

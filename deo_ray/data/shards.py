@@ -16,7 +16,7 @@ import torch
 
 from deo_ray import storage
 from deo_ray.classes import UNLABELLED
-from deo_ray.data.manifest import read_manifest
+from deo_ray.data.manifest import SPLITS, read_manifest
 from deo_ray.errors import ChecksumError, InputError
 from deo_ray.recipes.base import Batch
 
@@ -56,6 +56,8 @@ class Shards:
     def rows(self, splits: Sequence[str]) -> np.ndarray:
         """The index rows of these splits' samples; "all" names every split."""
         known = self.manifest.splits
+        if strays := [split for split in splits if split not in (*SPLITS, "all")]:
+            raise InputError(f"{strays[0]!r} is not a split. They are {', '.join(SPLITS)} and all")
         if missing := [split for split in splits if split not in known and split != "all"]:
             counts = ", ".join(f"{split} has {count}" for split, count in known.items())
             raise InputError(

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import sys
 import warnings
@@ -11,9 +12,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import fsspec
 import ray
 from pyarrow.fs import FSSpecHandler, PyFileSystem
-from ray._private.state import state
 
 from deo_ray import storage
 from deo_ray.console import say
@@ -92,29 +93,29 @@ def node_resources(name: str) -> list[float]:
     return [amount for node in ray.nodes() if node["Alive"] and (amount := node["Resources"].get(name, 0))]
 
 
-def _growing_groups() -> list[Any]:
-    """The kinds of node that an autoscaler may add."""
-    config = state.get_cluster_config()
-    return [group for group in config.node_group_configs if group.max_count] if config else []
+def own_node() -> dict[str, Any]:
+    return next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
 
 
-def can_grow() -> bool:
-    return bool(_growing_groups())
+def gpu_nodes() -> tuple[int, int]:
+    """The most GPU nodes that an autoscaler may run, and the GPUs of each. Ray does not tell a job."""
+    text = os.environ.get("DEO_RAY_GPU_NODES", "0x0")
+    if not (size := re.fullmatch(r"\s*(\d+)\s*[xX]\s*(\d+)\s*", text)):
+        raise InputError(f"DEO_RAY_GPU_NODES is written like 16x4, for up to 16 nodes of 4 GPUs, not {text!r}")
+    return int(size[1]), int(size[2])
 
 
 def gpus_within_reach() -> float:
     """Those there now, or else those of one node that an autoscaler would add."""
-    return sum(node_resources("GPU")) or max((group.resources.get("GPU", 0) for group in _growing_groups()), default=0)
+    return sum(node_resources("GPU")) or gpu_nodes()[1]
 
 
 def ray_storage(url: str) -> dict[str, Any]:
-    """Ray's own records go through the same S3 client as ours, so one set of AWS settings serves both."""
+    """Ray's own records go through s3fs too, so one set of AWS settings serves both. This client retries by itself."""
     if not storage.is_remote(url):
         return {"storage_path": url}
-    return {
-        "storage_path": url.removeprefix("s3://"),
-        "storage_filesystem": PyFileSystem(FSSpecHandler(storage.filesystem(url))),
-    }
+    s3 = fsspec.filesystem("s3", use_listings_cache=False, endpoint_url=os.environ.get("AWS_ENDPOINT_URL"))
+    return {"storage_path": url.removeprefix("s3://"), "storage_filesystem": PyFileSystem(FSSpecHandler(s3))}
 
 
 def lasting(location: str) -> str:

@@ -33,6 +33,8 @@ def _worker(launch: dict[str, Any]) -> None:
     torch.set_num_threads(max(1, int(job.train.cpus_per_worker or 1)))
     if job.train.use_gpu:
         os.environ["LOCAL_RANK"] = str(ray.train.torch.get_device().index)
+    if not storage.exists(f"{job.folder}/ray/{launch['id']}"):  # or the run would be lost with this node's disk
+        raise InputError(f"a worker's node does not see {job.folder}. Put run.storage in a bucket or on a shared disk")
     # Ray restarts the group after any exception. One that a restart cannot cure is left as a note, which ends the
     # next try.
     if _failure(job, launch["id"]):
@@ -54,18 +56,21 @@ def _failure(job: Job, launch: str) -> DeoRayError | None:
 
 def fit_to_cluster(train: TrainConfig) -> None:
     """Fill in the workers and their resources from what the cluster has, and refuse what it can never give."""
-    gpus, cpus, grows = cluster.node_resources("GPU"), cluster.node_resources("CPU") or [4.0], cluster.can_grow()
-    reachable = cluster.gpus_within_reach()
+    cpus, reachable, most = cluster.node_resources("CPU"), cluster.gpus_within_reach(), math.prod(cluster.gpu_nodes())
+    gpus = max(sum(cluster.node_resources("GPU")), most)
     train.use_gpu = bool(reachable) if train.use_gpu is None else train.use_gpu
     train.workers = train.workers or (max(1, int(reachable)) if train.use_gpu else 1)
     train.check_workers(train.workers)
     needed = train.min_workers or train.workers
-    if train.use_gpu and needed > sum(gpus) and not grows:
-        raise InputError(f"{needed} workers need a GPU each, and the cluster has {sum(gpus):g}. Lower train.workers")
+    cure = "Lower train.workers; or, where an autoscaler adds GPU nodes, set DEO_RAY_GPU_NODES"
+    if train.use_gpu and needed > gpus:
+        raise InputError(f"{needed} workers need a GPU each, and the cluster can have {gpus:g}. {cure}")
+    if not (cpus or train.use_gpu):
+        raise InputError(f"the cluster has no node that takes work. {cure}")
     if train.cpus_per_worker is None:
         share = 1.0 if train.use_gpu else min(cpus) / math.ceil(train.workers / len(cpus))
         train.cpus_per_worker = math.floor(share) if share >= 1 else math.floor(share * 100) / 100
-    if sum(node // train.cpus_per_worker for node in cpus) < needed and not grows:
+    if sum(node // train.cpus_per_worker for node in cpus) < needed and not (train.use_gpu and most):
         raise InputError(
             f"{needed} workers of {train.cpus_per_worker:g} CPUs do not fit a cluster whose nodes have {cpus}"
         )
@@ -73,7 +78,7 @@ def fit_to_cluster(train: TrainConfig) -> None:
 
 def is_finished(job: Job) -> bool:
     checkpoint = checkpoints.latest(job.folder)
-    checkpoints.check_unchanged(job.folder, checkpoint, job.identity(job.open_shards()))
+    checkpoints.check_unchanged(job.folder, checkpoint, job.run_identity(job.open_shards()))
     return bool(checkpoint and checkpoint.step == job.steps)
 
 
@@ -103,6 +108,7 @@ def _launch(job: Job, callbacks: Sequence[Any]) -> str | None:
         **cluster.ray_storage(f"{job.folder}/ray"),
     )
     storage.remove(f"{job.folder}/{FAILURE}")
+    storage.write_bytes(f"{job.folder}/ray/{launch}", b"")
     # As bytes, or Ray's controller would spend seconds importing every network only to pass the job on.
     config = {"job": ray.cloudpickle.dumps(job), "id": launch}
     trainer = TorchTrainer(_worker, train_loop_config=config, scaling_config=scaling, run_config=run)

@@ -1,7 +1,10 @@
 """One trial: which job it is, and its driver, a real Ray Train run or a replay of one that is already over."""
 
 import copy
-from dataclasses import dataclass
+from contextlib import chdir
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ray import tune
@@ -14,7 +17,7 @@ from deo_ray.errors import InputError
 from deo_ray.training.config import TrainConfig
 from deo_ray.training.job import Job
 from deo_ray.training.logs import read_metrics, reportable
-from deo_ray.training.sweeps.definition import Settings, Sweep, label
+from deo_ray.training.sweeps.definition import Settings, Sweep, label, settings_name
 from deo_ray.training.sweeps.trials import Trial
 
 CAUSE = "error.txt"  # Tune tells its callbacks that a trial failed before it knows why
@@ -27,6 +30,24 @@ class Plan:
     jobs: dict[str, Job]  # each row's, checked, for the first seed
     earlier: dict[str, Trial]
     size: TrainConfig  # for rows that a searcher has yet to propose
+    folder: Path = field(default_factory=Path.cwd)  # where relative paths start; Tune runs a trial elsewhere
+
+    def row_of(self, trial: Trial) -> str | None:
+        """What the sweep, as it is now, calls a recorded trial. None where it has no such trial."""
+        if trial.seed >= self.sweep.seeds:
+            return None
+        if self.sweep.search == "optuna":
+            return trial.row if trial.own.keys() == self.sweep.space.keys() else None
+        return self._rows_by_settings.get(settings_name(trial.own))
+
+    @cached_property
+    def _rows_by_settings(self) -> dict[str, str]:
+        return {settings_name(own): row for row, own in self.sweep.points().items()}
+
+    def blank_trial(self, config: dict[str, Any]) -> Trial:
+        row, own, seed = self._row(config)
+        settings = self.sweep.trial_settings(own, seed)
+        return Trial(row, own, seed, f"{settings['run.storage']}/{settings['run.name']}", "")
 
     def _row(self, config: dict[str, Any]) -> tuple[str, Settings, int]:
         if listed := config.get("trial"):
@@ -53,16 +74,22 @@ class Plan:
 
 
 def run_trial(config: dict[str, Any], plan: Plan) -> None:
-    job, trial = plan.trial_for(config)
+    note = f"{plan.blank_trial(config).folder}/{CAUSE}"
+    storage.remove(note)
+    try:
+        _run_or_replay(config, plan)
+    except Exception as error:
+        storage.write_bytes(note, str(error).encode())
+        raise
+
+
+def _run_or_replay(config: dict[str, Any], plan: Plan) -> None:
+    with chdir(plan.folder):
+        job, trial = plan.trial_for(config)
     curve = trial.curve
     if not trial.is_over:
         if not is_finished(job):
-            storage.remove(f"{job.folder}/{CAUSE}")
-            try:
-                fit(job, [TuneReportCallback()])
-            except Exception as error:
-                storage.write_bytes(f"{job.folder}/{CAUSE}", str(error).encode())
-                raise
+            fit(job, [TuneReportCallback()])
             return
         # It finished while no driver was listening.
         curve = [reportable(row, job.steps) for row in read_metrics(job.folder) if plan.metric in row]

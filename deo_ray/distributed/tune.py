@@ -1,18 +1,20 @@
 """Sweeps on Ray Tune. Each trial is a Ray Train run; a rerun trains only what is not over."""
 
 import importlib.util
+import math
 import os
 import time
+from dataclasses import replace
 from typing import Any
 
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
-from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater
 
 from deo_ray import storage
 from deo_ray.console import say
 from deo_ray.distributed import cluster
 from deo_ray.distributed.recorder import Budget, Recorder
+from deo_ray.distributed.search import plan_search
 from deo_ray.distributed.train import fit_to_cluster
 from deo_ray.distributed.trial import Plan, run_trial
 from deo_ray.errors import TrainingError
@@ -20,10 +22,18 @@ from deo_ray.training.config import require
 from deo_ray.training.job import Job
 from deo_ray.training.sweeps import report
 from deo_ray.training.sweeps.definition import Sweep
-from deo_ray.training.sweeps.trials import ranked, read_trials
+from deo_ray.training.sweeps.trials import Trial, ranked, read_trials
 
-# A trial's driver only waits. Were it to reserve a CPU, a cluster that fits one trial could never start its workers.
-DRIVER_RESOURCES = {"CPU": 0, "memory": 2**27}
+DRIVER_BYTES = 1.5e9  # of a trial's driver and Ray Train's controller
+
+
+def _driver_resources() -> dict[str, float]:
+    """A trial's driver only waits. It stays beside the sweep's, since the workers' nodes come and go.
+
+    Were it to reserve a CPU, a cluster that fits one trial could never start its workers.
+    """
+    node = cluster.own_node()
+    return {f"node:{node['NodeManagerAddress']}": 0.001, "memory": int(min(DRIVER_BYTES, node["Resources"]["memory"]))}
 
 
 def _check(sweep: Sweep) -> dict[str, Job]:
@@ -51,9 +61,9 @@ def _size_trials(jobs: list[Job]) -> int:
     fits = []
     for train in (job.train for job in jobs):
         places = sum(cores // (train.cpus_per_worker or 1) for cores in cluster.node_resources("CPU"))
-        fits.append(
-            min(places, sum(cluster.node_resources("GPU")) if train.use_gpu else places) // (train.workers or 1)
-        )
+        if train.use_gpu:
+            places = max(min(places, sum(cluster.node_resources("GPU"))), math.prod(cluster.gpu_nodes()))
+        fits.append(places // (train.workers or 1))
     return max(1, int(min(fits)))
 
 
@@ -70,25 +80,21 @@ def _loggers(sweep: Sweep) -> list[Any]:
     return callbacks
 
 
-def _search(plan: Plan, at_once: int) -> tuple[dict[str, Any], Any, int]:
-    """Tune's space, searcher and number of trials. The searcher holds the limit: Tune ignores its own for a grid."""
-    sweep = plan.sweep
-    if sweep.search == "optuna":
-        from ray.tune.search.optuna import OptunaSearch
-
-        ranges = {"log": tune.loguniform, "uniform": tune.uniform, "int": lambda low, high: tune.randint(low, high + 1)}
-        space = {
-            key: tune.choice(values) if kind == "choice" else ranges[kind](*values)
-            for key, (kind, values) in sweep.space.items()
-        }
-        known = list({trial.row: trial.own for trial in plan.earlier.values()}.values())
-        searcher = OptunaSearch(space, plan.metric, "max", points_to_evaluate=known or None, seed=len(known))
-        return {}, ConcurrencyLimiter(Repeater(searcher, sweep.seeds), at_once), sweep.trial_count
-    # Seed by seed, so that a sweep that is cut short has tried every row. The row's settings show in TensorBoard.
-    configs = [{"row": row, "seed": seed, **own} for seed in range(sweep.seeds) for row, own in sweep.points().items()]
-    waiting = [config for config in configs if not plan.trial_for({"trial": config})[1].is_over]
-    configs = [config for config in configs if config not in waiting] * bool(sweep.asha and waiting) + waiting
-    return {"trial": tune.grid_search(configs)}, BasicVariantGenerator(max_concurrent=at_once), int(bool(configs))
+def _write_report(plan: Plan, trials: list[Trial], jobs: list[Job]) -> str:
+    trials = [replace(trial, row=row) for trial in trials if (row := plan.row_of(trial))]
+    url = report.write_report(plan.sweep, trials, plan.metric, {})  # first, since the baselines can take minutes
+    for line in report.table(ranked(trials, plan.metric)):
+        print("  ".join(line))
+    scorers = {name: score for job in reversed(jobs) for name, score in job.baselines(job.open_shards()).items()}
+    baselines = {name: score()[plan.metric.removeprefix("val_")] for name, score in scorers.items()}
+    report.write_report(plan.sweep, trials, plan.metric, baselines)
+    if note := report.unfinished(plan.sweep, trials):
+        say(note)
+    if failed := sum(trial.status == "failed" for trial in trials):
+        raise TrainingError(
+            f"{failed} of {len(trials)} trials failed; {url} has their causes. The same command tries them again"
+        )
+    return url
 
 
 def run_sweep(sweep: Sweep) -> str:
@@ -104,8 +110,8 @@ def run_sweep(sweep: Sweep) -> str:
     with cluster.connected(dashboard=True):
         fits = _size_trials(checked)
         plan = Plan(sweep, f"val_{metric}", jobs, read_trials(sweep.folder), checked[0].train)
-        at_once = (sweep.concurrent or fits) if cluster.can_grow() else min(sweep.concurrent or fits, fits)
-        recorder, (space, searcher, samples) = Recorder(plan), _search(plan, at_once)
+        at_once = min(sweep.concurrent or fits, fits)
+        recorder, (space, searcher, samples) = Recorder(plan), plan_search(plan, at_once)
         if samples and not recorder.over_budget():
             say(
                 f"{sweep.trial_count} trials, {sum(t.is_over for t in plan.earlier.values())} already over, "
@@ -128,20 +134,7 @@ def run_sweep(sweep: Sweep) -> str:
                 **cluster.ray_storage(f"{sweep.folder}/tune"),
             )
             trainable = tune.with_resources(
-                tune.with_parameters(run_trial, plan=plan), tune.PlacementGroupFactory([DRIVER_RESOURCES])
+                tune.with_parameters(run_trial, plan=plan), tune.PlacementGroupFactory([_driver_resources()])
             )
             tune.Tuner(trainable, param_space=space, tune_config=settings, run_config=run).fit()
-    trials = [
-        trial
-        for trial in recorder.trials.values()
-        if sweep.search == "optuna" or (trial.row in jobs and trial.seed < sweep.seeds)
-    ]
-    baselines = {name: scores[metric] for name, scores in checked[0].baselines(checked[0].open_shards()).items()}
-    url = report.write_report(sweep, trials, plan.metric, baselines)
-    for line in report.table(ranked(trials, plan.metric)):
-        print("  ".join(line))
-    if failed := sum(trial.status == "failed" for trial in trials):
-        raise TrainingError(
-            f"{failed} of {len(trials)} trials failed; {url} has their causes. The same command tries them again"
-        )
-    return url
+    return _write_report(plan, list(recorder.trials.values()), checked)

@@ -1,5 +1,6 @@
 """Labels held as rasters: ids, palette entries, colours or 0/255."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -164,6 +165,11 @@ def decide_coding(found: set[int], nodata: set[int], typed: Sequence[str] | None
     if has_colours or any("=" in name for name in names):
         raise InputError(f"give each class its value, as in --classes '{show_value(max(found))}=roof,0=background'")
     first = int(0 not in values and (0 in unlabelled or len(names) in values))
+    if 0 not in found and not first and not re.match("(?i)background|no.?data|unlabel|unknown|none", names[0]):
+        raise InputError(
+            f"the masks hold {values} and no 0, so {names[0]!r} could be 0 or 1. "
+            f"Give each class its value, as in --classes '1={names[0]},...'"
+        )
     if first and 0 in unlabelled and len(names) == max(values, default=0) + 1:
         first = 0  # there is a name for 0 too
     ids = range(first, first + len(names))

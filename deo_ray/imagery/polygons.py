@@ -1,5 +1,6 @@
 """Labels held as polygons: GeoJSON, GeoPackage or Shapefile, in any CRS."""
 
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -16,6 +17,7 @@ from deo_ray.imagery.grid import Grid, transformer
 
 VECTOR_SUFFIXES = (".geojson", ".json", ".gpkg", ".shp")
 CLASS_FIELDS = ("class", "class_name", "classname", "label", "category", "class_id")
+_TELLING_NAME = re.compile("class|label|categor|cover|crop|landuse|lulc|type|code|^(lc|dn|value)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,13 @@ class PolygonCoding:
     whole_image: bool = False  # the file labels all of its image, however few its polygons
     spellings: tuple[str, ...] = ()  # how the field writes each class, where not by its name
     unlabelled: tuple[str, ...] = ()  # values of the field that mark ground to leave out
+
+    @property
+    def class_ids(self) -> tuple[int, ...]:
+        """The field's own codes where a map can hold them, with 0 for a background that has none."""
+        codes = ["0" if fold(spelling) == "background" else spelling for spelling in self.spellings]
+        ids = [int(code) for code in codes if code.isdecimal() and int(code) < UNLABELLED]
+        return tuple(ids if len(set(ids)) == len(self.classes) else range(len(self.classes)))
 
 
 def _read_file(url: str) -> Any:
@@ -93,6 +102,15 @@ class Polygons:
     def values(self, field: str | None) -> list[str]:
         name = self.class_field(field) if field else None
         return _texts(self.url, self.columns[name], name) if name else []
+
+    def possible_classes(self) -> dict[str, list[str]]:
+        """The values of each field that might hold classes: words in every polygon, or codes under a telling name."""
+        return {
+            name: [fold(str(value)) for value in column.tolist()]
+            for name, column in self.columns.items()
+            if (column.dtype.kind in "iuO" and _TELLING_NAME.search(name))
+            or all(isinstance(value, str) and value[:1].isalpha() for value in column.tolist())
+        }
 
     def check_fits(self, grid: Grid, image: str, must_cover: bool) -> None:
         if not grid.is_placed:

@@ -9,6 +9,7 @@ from deo_ray.bands import PANCHROMATIC, RGB, Units
 from deo_ray.errors import InputError
 from deo_ray.imagery.options import ReadOptions
 
+GUESSED = "the data type and values"
 COUNT = 1e-4  # the reflectance of one Sentinel-2 count
 # Water dips a little below zero after atmospheric correction; an offset taken twice goes much further.
 NEGATIVE_REFLECTANCE, NEGATIVE_SHARE = -0.02, 0.2
@@ -113,7 +114,7 @@ def decide_encoding(
         scales, offsets, source = [], [0.0] * len(bands), ""
     else:
         units, scale = _guess(name, sample, photographic, numbered, bits, options.units)
-        scales, offsets, source = [scale] * len(bands), [0.0] * len(bands), "the data type and values"
+        scales, offsets, source = [scale] * len(bands), [0.0] * len(bands), GUESSED
     if options.scale:
         scales, source = [options.scale] * len(bands), "the user"
     if options.offset is not None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from deo_ray import storage
+from deo_ray.classes import fold
 from deo_ray.errors import InputError, StorageError
 from deo_ray.imagery.catalogue import find_all_scenes
 from deo_ray.mapping.options import Extras, MapOptions
@@ -79,11 +80,13 @@ def plan_tasks(
     scenes = [
         scene for scene in find_all_scenes(sources, options.reading.roots) if not f"{scene.url}/".startswith(elsewhere)
     ]
-    later = {scene.key: scene for scene in find_all_scenes([later_root], options.reading.roots)} if later_root else {}
+    later = (
+        {fold(scene.key): scene for scene in find_all_scenes([later_root], options.reading.roots)} if later_root else {}
+    )
     settings = replace(options, block=1, max_pixels=None, reading=replace(options.reading, roots=None))
     tasks = []
     for scene in scenes:
-        partner = next(iter(later.values())) if len(later) == len(scenes) == 1 else later.get(scene.key)
+        partner = next(iter(later.values())) if len(later) == len(scenes) == 1 else later.get(fold(scene.key))
         partner_url = partner.url if partner else later_root and f"{later_root}/{storage.name(scene.url)}"
         fingerprint = storage.digest(model_sha256, settings, sorted(extras), scene, partner)
         tasks.append(

@@ -12,7 +12,8 @@ from rasterio.windows import Window
 from torch import Tensor
 
 from deo_ray import __version__, storage
-from deo_ray.classes import Prompts
+from deo_ray.bands import find_band
+from deo_ray.classes import Prompts, fold
 from deo_ray.console import Advance
 from deo_ray.errors import InputError, LimitError
 from deo_ray.imagery.grid import Grid
@@ -20,6 +21,7 @@ from deo_ray.imagery.opening import open_scene
 from deo_ray.imagery.pictures import png_bytes
 from deo_ray.imagery.raster import gdal_environment
 from deo_ray.imagery.scene import Scene, check_pair
+from deo_ray.imagery.units import GUESSED
 from deo_ray.mapping import previews
 from deo_ray.mapping.cog import CogWriter
 from deo_ray.mapping.engine import sweep
@@ -95,7 +97,7 @@ def _legend(card: ModelCard, prompts: Prompts | None, threshold: float | None) -
     names = list(prompts.names if prompts else card.classes)
     ids = list(range(len(names))) if prompts else list(card.class_ids or range(len(names)))
     if threshold is not None and not card.multilabel:
-        names, ids = [*names, OTHER if OTHER not in names else "uncertain"], [*ids, max(ids) + 1]
+        names, ids = [*names, OTHER if OTHER not in map(fold, names) else "uncertain"], [*ids, max(ids) + 1]
     return Legend(tuple(names), tuple(ids), card.multilabel)
 
 
@@ -147,6 +149,30 @@ class _ClassWriter:
             )
 
 
+def _check_reading(scene: Scene, trained: dict[str, Any]) -> None:
+    """Where the training files had to be explained, one that is as silent is not guessed at."""
+    dataset = scene.rasters[0].dataset
+    is_unnamed = len(scene.rasters) == 1 and not (
+        scene.options.bands or any(map(find_band, filter(None, dataset.descriptions)))
+    )
+    told = [find_band(name) for name in trained.get("bands", ())]
+    needed = []
+    if (
+        is_unnamed
+        and len(told) == dataset.count
+        and any(told[own.index - 1] != band for band, own in scene.layers.items())
+    ):
+        needed.append(f"--bands {','.join(trained['bands'])}")
+    if scene.encoding.source == GUESSED:
+        guessed = {"scale": scene.encoding.scales[0], "offset": 0}
+        needed += [f"--{key} {trained[key]:g}" for key, value in guessed.items() if trained.get(key, value) != value]
+    if needed:
+        raise InputError(
+            f"the model's training files were read with {' '.join(needed)}, and {scene.name} does not say whether it "
+            "is like them. Give the same, or this file's own values"
+        )
+
+
 def _check_scenes(scenes: list[Scene], urls: dict[str, str], card: ModelCard, options: MapOptions) -> None:
     grid = scenes[0].grid
     for scene in scenes:
@@ -157,6 +183,7 @@ def _check_scenes(scenes: list[Scene], urls: dict[str, str], card: ModelCard, op
             )
         scene.grid.check_placement(scene.name)
         card.input_for(scene.bands, scene.units, scene.name)
+        _check_reading(scene, card.provenance.get("reading", {}))
         if any(
             storage.resolved(raster.url) == storage.resolved(url) for raster in scene.rasters for url in urls.values()
         ):

@@ -11,7 +11,7 @@ from deo_ray import storage
 from deo_ray.errors import InputError
 from deo_ray.models import CARD
 from deo_ray.models.backbone import BackboneConfig
-from deo_ray.models.blank import BlankWeights
+from deo_ray.models.blank import blank_weights
 from deo_ray.models.card import FORMAT_VERSION, ModelCard
 from deo_ray.models.heads import HeadConfig, TaskModel, build_backbone
 from deo_ray.models.weights import load_strictly, sha256
@@ -35,7 +35,7 @@ def build_model(card: ModelCard) -> nn.Module:
 
         with torch.device("meta"):
             return CafeDino(CafeConfig(**card.architecture))
-    with BlankWeights():
+    with blank_weights():
         backbone = build_backbone(BackboneConfig(**card.architecture["backbone"]))
         return backbone if card.kind == "backbone" else TaskModel(backbone, HeadConfig(**card.architecture["head"]))
 

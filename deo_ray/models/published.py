@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deo_ray.errors import InputError
 from deo_ray.models.backbone import STUDENTS, BackboneConfig
-from deo_ray.models.blank import BlankWeights
+from deo_ray.models.blank import blank_weights
 from deo_ray.models.card import AERIAL, MULTISPECTRAL, SENTINEL2_RGB, ModelCard
 from deo_ray.models.swin import SwinStudent
 from deo_ray.models.weights import State, load_strictly
@@ -66,7 +66,7 @@ def from_published(published: Mapping[str, Tensor], source: str) -> tuple[SwinSt
     for key in [key for key in state if key.endswith(_INDEX)]:
         if not torch.equal(state.pop(key).flatten().long(), _position_index(config.window)):
             raise InputError(f"{source} has a {key} that is not torchvision's")
-    with BlankWeights():
+    with blank_weights():
         student = SwinStudent(config)
     load_strictly(student, state, source)
     return student.eval(), ModelCard(

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from deo_ray.bands import Units
-from deo_ray.models.blank import BlankWeights
+from deo_ray.models.blank import blank_weights
 from deo_ray.models.card import InputProfile, ModelCard
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -80,7 +80,7 @@ def sum_over_ranks(values: Tensor) -> Tensor:
 
 def twin(module: Network, build: Callable[[], Network]) -> Network:
     """A new module with the same weights. A deep copy would carry DeepSpeed's hooks and shards along."""
-    with torch.random.fork_rng(devices=[]), BlankWeights():
+    with blank_weights():
         copy = build()
     copy.load_state_dict({key: value.clone() for key, value in module.state_dict().items()}, assign=True)
     return copy.to(next(module.parameters()).device).eval()

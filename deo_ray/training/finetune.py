@@ -13,7 +13,7 @@ from deo_ray.console import say
 from deo_ray.data.shards import Shards
 from deo_ray.errors import InputError
 from deo_ray.models.backbone import BackboneConfig, Student
-from deo_ray.models.blank import BlankWeights
+from deo_ray.models.blank import blank_weights
 from deo_ray.models.bundle import Bundle, open_bundle
 from deo_ray.models.card import IMAGENET, ModelCard
 from deo_ray.models.heads import HeadConfig, TaskModel, build_backbone
@@ -44,8 +44,8 @@ class SupervisedJob(Job):
         require(self.metric in METRICS, f"metric is one of {', '.join(METRICS)}, not {self.metric!r}")
         require(self.metric != "change_f1" or manifest.task == "change", "metric=change_f1 is for task=change")
         require(
-            not self.train.min_workers
-            or self.division(shards, self.train.min_workers) == self.division(shards, self.train.workers or 1),
+            self.run_identity(shards, self.train.min_workers or self.train.workers)
+            == self.run_identity(shards, self.train.workers),
             "this model's batch norms see one micro-batch at a time, so its result would change with the workers. "
             "Raise train.micro_batch_size, or drop train.min_workers",
         )
@@ -62,11 +62,19 @@ class SupervisedJob(Job):
         else:
             self.train.validate_every = None
 
-    def division(self, shards: Shards, workers: int) -> dict[str, Any]:
-        """A dense model's batch norms see all the workers, but only one micro-batch of each."""
-        parts = 1 if shards.manifest.task == "classify" else self.train.micro_batches(workers)
-        seen = f"1 of {parts} micro-batches on {workers} worker(s)" if parts > 1 else "the whole batch"
-        return {"what batch norms see (train.micro_batch_size, train.workers)": seen}
+    def run_identity(self, shards: Shards, workers: int | None = None) -> dict[str, Any]:
+        manifest = shards.manifest
+        # Samples hold only indices, so their checksums do not show that the classes were renamed.
+        found = super().run_identity(shards) | {
+            "classes": list(manifest.classes),
+            "class ids": list(manifest.class_ids),
+        }
+        if workers and manifest.task != "classify":
+            # A dense model's batch norms see all the workers, but only one micro-batch of each.
+            parts = self.train.micro_batches(workers)
+            seen = f"1 of {parts} micro-batches on {workers} worker(s)" if parts > 1 else "the whole batch"
+            found["what batch norms see (train.micro_batch_size, train.workers)"] = seen
+        return found
 
     def best_by(self) -> str | None:
         return self.metric if self.data.validation else None
@@ -114,7 +122,7 @@ class FinetuneJob(SupervisedJob):
             "give backbone=<bundle>, or timm's name of a ViT such as vit_small_patch14_dinov2.lvd142m",
         )
         if self._is_timm_name():
-            with BlankWeights():
+            with blank_weights():
                 vit = build_backbone(BackboneConfig("timm", name=self.backbone or ""))
             self.backbone_sha256 = load_timm_vit(
                 vit.get_submodule("vit"), vit.config.name, self.backbone_weights, self.backbone_sha256
@@ -166,6 +174,8 @@ class FinetuneJob(SupervisedJob):
             list(manifest.classes),
             list(manifest.class_ids),
             manifest.multilabel,
+            # A benchmark's files say nothing about the user's.
+            provenance={} if manifest.dataset else {"reading": manifest.preparation.get("reading", {})},
         )
         counts = np.sum(
             [c for split, c in manifest.class_counts.items() if {split, "all"} & set(self.data.splits)], axis=0

@@ -2,7 +2,9 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -102,14 +104,14 @@ class Job:
         return shards, shards.rows([self.data.validation])
 
     def identity(self, shards: Shards) -> dict[str, Any]:
-        """Everything that decides the result. A run resumes only where this is unchanged."""
+        """The settings and samples that decide the scores."""
         settings = {key: value for key, value in flattened(asdict(self)).items() if not key.startswith(FREE_SETTINGS)}
         samples = shards.content_hash(shards.rows(self.data.splits))
         return json.loads(json.dumps({"job": self.name, "samples": samples, **settings}))
 
-    def division(self, shards: Shards, workers: int) -> dict[str, Any]:
-        """What else decides the result once the workers are known. For most jobs, nothing."""
-        return {}
+    def run_identity(self, shards: Shards, workers: int | None = None) -> dict[str, Any]:
+        """Everything that decides the model, on these workers where they are known. Resuming needs it unchanged."""
+        return self.identity(shards)
 
     def provenance(self, shards: Shards) -> dict[str, Any]:
         return {"deo_ray": __version__, "data": shards.url, "settings": self.identity(shards)}
@@ -129,11 +131,14 @@ class Job:
         """The names of what validate() gives, the usual one first."""
         raise NotImplementedError
 
-    def baselines(self, shards: Shards) -> dict[str, dict[str, float]]:
-        """Validation scores that training has to beat."""
+    def baselines(self, shards: Shards) -> dict[str, Callable[[], dict[str, float]]]:
+        """Ways to the validation scores that training has to beat. Jobs that share a baseline give it one name."""
+        return {"untrained": partial(self.untrained_scores, shards)}
+
+    def untrained_scores(self, shards: Shards) -> dict[str, float]:
         torch.manual_seed(self.train.seed)
         recipe = self.build(shards)
-        return {"untrained": self.validate(recipe, *recipe.export(), shards, torch.device("cpu"))}
+        return self.validate(recipe, *recipe.export(), shards, torch.device("cpu"))
 
     def validate(
         self, recipe: Recipe, model: nn.Module, card: ModelCard, shards: Shards, device: torch.device

@@ -44,7 +44,7 @@ class Run:
         self.job, self.report, self.leads = job, report, dist.get_rank() == 0
         self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if job.train.use_gpu else torch.device("cpu")
         self.shards = job.open_shards()
-        self.identity = job.identity(self.shards) | job.division(self.shards, dist.get_world_size())
+        self.identity = job.run_identity(self.shards, dist.get_world_size())
         torch.manual_seed(job.train.seed)
         self.recipe = job.build(self.shards)
         checkpoint = _from_first_rank(checkpoints.latest(job.folder) if self.leads else None)

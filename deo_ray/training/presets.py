@@ -19,6 +19,7 @@ JOBS = {
     "finetune": ("deo_ray.training.finetune", "FinetuneJob"),
     "train-cafe": ("deo_ray.training.cafe", "CafeJob"),
 }
+NOTHING = ("", "null", "none")
 
 
 def preset_names(group: str) -> list[str]:
@@ -34,7 +35,7 @@ def parse_words(words: Sequence[str]) -> dict[str, Any]:
         if not equals or not key:
             raise InputError(f"{word!r} is not a setting. Write key=value, such as train.steps=100")
         try:
-            settings[key] = yaml.safe_load(text) if text.startswith("[") or text in ("null", "") else text
+            settings[key] = yaml.safe_load(text) if text.startswith("[") else None if text.lower() in NOTHING else text
         except yaml.YAMLError:
             raise InputError(f"{word!r} is not a list. Write it like key=[1,2]") from None
     return settings
@@ -71,6 +72,8 @@ def compose_job(name: str, settings: dict[str, Any]) -> Any:
     preset = str(settings.pop("preset", "small")).lower()
     if preset not in preset_names(name):
         raise InputError(f"preset={preset} is not one of {', '.join(preset_names(name))}")
+    if "train.epochs" in settings:
+        settings.setdefault("train.steps", None)  # or the preset's steps would override it
     ConfigStore.instance().store(f"{name}_schema", getattr(import_module(module), schema))
     with initialize_config_module("deo_ray.conf", version_base="1.3"):
         config = compose(f"{name}_schema", [f"+{name}@_global_={preset}"])

@@ -1,6 +1,8 @@
 """The pretraining job."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -11,7 +13,7 @@ from deo_ray.console import say
 from deo_ray.data.shards import Shards
 from deo_ray.errors import InputError
 from deo_ray.models.backbone import STUDENTS, Student
-from deo_ray.models.blank import BlankWeights
+from deo_ray.models.blank import blank_weights
 from deo_ray.models.bundle import open_bundle
 from deo_ray.models.card import OPTICAL, PHOTOGRAPH, ModelCard
 from deo_ray.models.heads import build_backbone
@@ -57,7 +59,7 @@ class TeacherConfig:
             except Exception as error:
                 raise InputError(f"cannot load {self.name} through torch.hub: {error}") from error
             return RadioTeacher(radio, self.size)
-        with BlankWeights():
+        with blank_weights():
             teacher = TimmTeacher(self.name, self.size)
         self.sha256 = load_timm_vit(teacher.backbone.vit, self.name, self.weights, self.sha256)
         return teacher.requires_grad_(False)
@@ -115,7 +117,7 @@ class PretrainJob(Method, Job):
 
     def build(self, shards: Shards) -> Recipe:
         student = self.load_student()
-        with torch.random.fork_rng(devices=[]):  # the student's first weights do not depend on which teacher it has
+        with torch.random.fork_rng(devices=[]):  # the heads' first weights do not depend on how the teacher loads
             teacher = self.teacher.load() if self.loss.distils else None
         return Pretraining(
             student, teacher, Method(self.views, self.loss, self.projection), self.is_multispectral(shards)
@@ -124,16 +126,18 @@ class PretrainJob(Method, Job):
     def scores(self) -> tuple[str, ...]:
         return tuple(PROBES)
 
-    def baselines(self, shards: Shards) -> dict[str, dict[str, float]]:
-        if not self.loss.distils:
-            return super().baselines(shards)
+    def baselines(self, shards: Shards) -> dict[str, Callable[[], dict[str, float]]]:
+        student = {f"untrained {self.student.init or self.student.size}": partial(self.untrained_scores, shards)}
+        teacher = {f"{self.teacher.name} alone, on RGB": partial(self._teacher_scores, shards)}
+        return student | teacher if self.loss.distils else student
+
+    def _teacher_scores(self, shards: Shards) -> dict[str, float]:
         teacher = self.teacher.load()
         as_photograph = ModelCard("backbone", {}, [PHOTOGRAPH], 0)
         size = self.teacher.size or self.views.global_size
-        alone = probing.quick_probe(
+        return probing.quick_probe(
             lambda rgb: teacher(rgb).vector, as_photograph, *self.validation_set(shards), torch.device("cpu"), size
         )
-        return super().baselines(shards) | {"the teacher alone, on RGB": alone}
 
     def validate(
         self, recipe: Recipe, model: nn.Module, card: ModelCard, shards: Shards, device: torch.device

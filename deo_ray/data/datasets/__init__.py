@@ -37,8 +37,12 @@ def read_dataset(name: str, locations: list[storage.Location]) -> Source:
     source = open_vocabulary.coco_stuff(listing, int(seed)) if seed else READERS[name](listing)
     if not source.items:
         raise InputError(
-            f"{listing.name} has no files in the layout of {name}. See the data sets table in docs/data.md"
+            f"{listing.name} has no files in the layout of {name}. The manual's page on data describes each layout"
         )
+    split_of: dict[str, str] = {}
+    for item in source.items:
+        if split_of.setdefault(item.image, item.split) != item.split:
+            raise InputError(f"{item.image} is listed in both {split_of[item.image]} and {item.split}")
     classes = source.classes or (source.coding.classes if source.coding else ())
     return replace(
         source, dataset=source.dataset or name, classes=classes, items=[listing.stamped(i) for i in source.items]

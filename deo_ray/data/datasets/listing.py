@@ -20,7 +20,10 @@ def read_table(url: str) -> list[list[str]]:
     bare = re.sub('"[^"]*"', "", text[:100_000]).splitlines()
     delimiter = max("\t,;", key=lambda mark: sum(mark in line for line in bare))
     rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    return [cells for row in rows if any(cells := [tidy(cell) for cell in row])]
+    try:
+        return [cells for row in rows if any(cells := [tidy(cell) for cell in row])]
+    except csv.Error as error:
+        raise InputError(f"{url} is not a table, near line {rows.line_num}: {error}. Is a quote left open?") from None
 
 
 class Listing:

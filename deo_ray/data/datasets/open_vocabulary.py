@@ -103,7 +103,7 @@ def openearthmap(listing: Listing) -> Source:
     items = []
     for split in ("train", "val"):
         table = listing.one(rf"{split}\.txt")
-        for name in (storage.name(row[0]).lower().removesuffix(".tif") for row in read_table(table)):
+        for name in (storage.name(row[0].replace("\\", "/")).lower().removesuffix(".tif") for row in read_table(table)):
             region = name.rpartition("_")[0]
             if name in images or (region in regions and f"{name}.tif" not in from_xbd):
                 image = images.get(name, f"{storage.parent(table)}/{region}/images/{name}.tif")

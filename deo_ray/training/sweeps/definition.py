@@ -50,6 +50,10 @@ class Sweep:
         )
         self.settings, self.grid = flattened(self.settings), flattened(self.grid)
         self.variants = {str(name): flattened(own or {}) for name, own in self.variants.items()}
+        require(
+            len(set(map(settings_name, self.variants.values()))) == len(self.variants),
+            "two of the sweep's variants have the same settings",
+        )
         for key, values in self.grid.items():
             require(isinstance(values, list) and bool(values), f"the grid's {key} needs a list of values")
         self.space = {key: _checked_range(key, spec) for key, spec in self.space.items()}
@@ -73,12 +77,9 @@ class Sweep:
 
     @property
     def trial_count(self) -> int:
-        return (
-            max(1, len(self.variants))
-            * math.prod(map(len, self.grid.values()))
-            * (self.samples if self.space else 1)
-            * self.seeds
-        )
+        """At most: a draw that repeats another is left out."""
+        rows = max(1, len(self.variants)) * math.prod(map(len, self.grid.values()))
+        return rows * (self.samples if self.space else 1) * self.seeds
 
     @property
     def swept_keys(self) -> list[str]:
@@ -112,8 +113,7 @@ class Sweep:
         if isinstance(url := own.get("data.url"), str) and url.startswith("../") and self.settings.get("data.url"):
             own = own | {"data.url": storage.parent(self.settings["data.url"]) + url[2:]}
         settings = self.settings | own | {"train.seed": int(self.settings.get("train.seed", 0)) + seed}
-        name = f"{storage.digest(sorted((key, str(value)) for key, value in own.items()))[:10]}-seed{seed}"
-        return settings | {"run.storage": f"{self.folder}/trials", "run.name": name}
+        return settings | {"run.storage": f"{self.folder}/trials", "run.name": f"{settings_name(own)}-seed{seed}"}
 
     def trial_job(self, own: Settings, seed: int) -> Job:
         job: Job = compose_job(self.job, self.trial_settings(own, seed))
@@ -122,6 +122,10 @@ class Sweep:
         job.train.validate_every = job.train.validate_every or max(1, job.steps // VALIDATIONS)
         job.prepare()
         return job
+
+
+def settings_name(settings: Settings) -> str:
+    return storage.digest(sorted((key, str(value)) for key, value in settings.items()))[:10]
 
 
 def label(settings: Settings) -> str:
@@ -135,6 +139,7 @@ def _checked_range(key: str, spec: Any) -> tuple[str, list[Any]]:
         and len(values) == 2
         and all(isinstance(v, int | float) for v in values)
         and values[0] < values[1]
+        and (kind != "int" or all(value == int(value) for value in values))
     )
     if not (
         isinstance(values, list)
@@ -145,7 +150,7 @@ def _checked_range(key: str, spec: Any) -> tuple[str, list[Any]]:
             f"the space's {key} must be like {{log: [1e-4, 1e-2]}}, {{uniform: [0, 1]}}, "
             f"{{int: [1, 4]}} or {{choice: [a, b]}}"
         )
-    return str(kind), values
+    return str(kind), list(map(int, values)) if kind == "int" else values
 
 
 def _draw(draws: random.Random, kind: str, values: list[Any]) -> Any:
@@ -183,4 +188,5 @@ def compose_sweep(settings: Settings) -> Sweep:
     sweep.settings = (
         {"run.storage": "runs", "run.name": "sweep-" + storage.name(name).rsplit(".", 1)[0]} | sweep.settings | given
     )
+    require(str(sweep.settings.get("train.seed", 0)).isdigit(), "train.seed is a whole number")
     return sweep

@@ -120,6 +120,15 @@ def table(rows: list[Row]) -> list[list[str]]:
     return lines
 
 
+def unfinished(sweep: Sweep, trials: list[Trial]) -> str:
+    planned = sweep.trial_count if sweep.search == "optuna" else len(sweep.points()) * sweep.seeds
+    left = planned - sum(trial.status != "running" for trial in trials)
+    reason = "A cap was reached, or the sweep was interrupted" + ", or its space is used up" * (
+        sweep.search == "optuna"
+    )
+    return f"{left} of {planned} trials have not been run to their end. {reason}." if left > 0 else ""
+
+
 def write_report(sweep: Sweep, trials: list[Trial], metric: str, baselines: dict[str, float]) -> str:
     rows = ranked(trials, metric)
     body = "".join(
@@ -141,6 +150,7 @@ def write_report(sweep: Sweep, trials: list[Trial], metric: str, baselines: dict
     page = f"""<!doctype html><html lang="en"><meta charset="utf-8">
 <title>{escape(sweep.name)}</title><link rel="icon" href="data:,">
 <style>{STYLE}</style><h1>Sweep: {escape(sweep.name)}</h1><p>{escape(sweep.about)}</p>
+<p><b>{unfinished(sweep, trials)}</b></p>
 <table><tr><th><th>Setting<th>{escape(metric)}, %<th>Seeds<th>Against the best{body}</table>
 <p>Mean ± standard deviation over seeds, on held-out samples. p is from Tukey's test over seeds; it does not
 count the luck of which samples were held out.</p>

@@ -45,6 +45,11 @@ class Row:
     scores: list[float]
 
     @property
+    def was_thinned(self) -> bool:
+        """Its scores are those of the seeds that ASHA let through, so they flatter it."""
+        return any(trial.status == "stopped" for trial in self.trials)
+
+    @property
     def mean(self) -> float | None:
         return statistics.fmean(self.scores) if self.scores else None
 
@@ -58,7 +63,7 @@ def ranked(trials: list[Trial], metric: str) -> list[Row]:
     for name in dict.fromkeys(trial.row for trial in trials):
         own = sorted((trial for trial in trials if trial.row == name), key=lambda trial: trial.seed)
         rows.append(Row(name, own, [trial.curve[-1][metric] for trial in own if trial.status == "done"]))
-    return sorted(rows, key=lambda row: (row.mean is None, -(row.mean or 0)))
+    return sorted(rows, key=lambda row: (row.mean is None, row.was_thinned, -(row.mean or 0)))
 
 
 def chance_of_no_difference(rows: list[Row]) -> dict[str, float]:
@@ -68,7 +73,7 @@ def chance_of_no_difference(rows: list[Row]) -> dict[str, float]:
     """
     from scipy.stats import tukey_hsd
 
-    repeated = [row for row in rows if row.spread is not None]
+    repeated = [row for row in rows if row.spread is not None and not row.was_thinned]
     if len(repeated) < 2 or repeated[0] is not rows[0] or not any(row.spread for row in repeated) or len(repeated) > 30:
         return {}
     chances = tukey_hsd(*(row.scores for row in repeated)).pvalue[0]
