@@ -71,7 +71,7 @@ def _chart(rows: list[Row], key: str, levels: dict[str, float]) -> str:
     parts.append(f'<text x="50" y="274">0</text><text x="470" y="274" text-anchor="end">step {last:g}</text>')
     for name, level in levels.items():
         parts.append(
-            f'<path d="M50 {y(level)}H470" stroke="#888" stroke-dasharray="4"/><text x="54" y="{y(level) - 3}" '
+            f'<path d="M50 {y(level)}H470" stroke="#888" stroke-dasharray="4"/><text x="54" y="{y(level) + 13}" '
             f'fill="#666">{escape(name)}</text>'
         )
     for line, colour in zip(lines, _colours(rows), strict=True):
