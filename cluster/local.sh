@@ -5,6 +5,9 @@ cd "$(dirname "$0")/.."
 export PATH="$PWD/.venv/bin:$PATH"
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled
 
+# Ray needs a token. Unless there is one, this makes ~/.ray/auth_token, where `ray job submit` finds it too.
+ray get-auth-token --generate >/dev/null
+
 # A Ray head asks the cloud metadata address where it runs unless $HOME holds this file. So it gets a scratch home,
 # and is told where the real one keeps its credentials and models.
 scratch="$(mktemp -d)"

@@ -12,6 +12,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.61.0
+    authOptions: {mode: token}  # Ray does not start without one; KubeRay 1.6 or later makes it
     enableInTreeAutoscaling: true
     headGroupSpec:
       serviceType: ClusterIP

@@ -20,6 +20,7 @@ spec:
           max_replicas: 8
   rayClusterConfig:
     rayVersion: 2.61.0
+    authOptions: {mode: token}  # Ray does not start without one; KubeRay 1.6 or later makes it
     enableInTreeAutoscaling: true
     headGroupSpec:
       serviceType: ClusterIP

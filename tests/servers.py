@@ -10,6 +10,8 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import psutil
@@ -59,6 +61,25 @@ def s3_server(folder):
     finally:
         process.kill()
         process.wait()
+
+
+@contextmanager
+def local_cluster(log):
+    """cluster/local.sh, on free ports. Gives its process id and its dashboard."""
+    port, dashboard, agent = free_ports(3)
+    options = [f"--port={port}", f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={agent}"]
+    with (
+        log.open("w") as output,
+        TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+    ):
+        command = [Path(__file__).parents[1] / "cluster/local.sh", f"--temp-dir={folder}", *options]
+        with subprocess.Popen(command, stdout=output, stderr=output) as head:
+            try:
+                wait_for(lambda: "--block" in log.read_text() or head.poll() is not None, 120, "the cluster")
+                assert head.poll() is None, log.read_text()
+                yield head.pid, f"http://127.0.0.1:{dashboard}"
+            finally:
+                head.terminate()
 
 
 class FlakyProxy(ThreadingHTTPServer):

@@ -19,6 +19,7 @@ from deo_ray.distributed.train import fit_to_cluster
 from deo_ray.errors import InputError
 from deo_ray.training.presets import compose_job, parse_words
 from tests.helpers import ROOT
+from tests.servers import local_cluster
 
 
 def read(name):
@@ -39,6 +40,7 @@ def test_the_aws_config_fits_rays_schema_and_is_private():
 def test_kuberay_pods_fit_the_kubernetes_schema_and_hold_no_secret(name, key):
     cluster, policy = read(name)["spec"][key], read("network-policy.yaml")
     validate(policy, "1.32", strict=True)
+    assert cluster["authOptions"] == {"mode": "token"}
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         validate({"apiVersion": "v1", "kind": "Pod", **group["template"]}, "1.32", strict=True)
         assert group["template"]["metadata"]["labels"] == policy["spec"]["podSelector"]["matchLabels"]
@@ -105,6 +107,15 @@ def test_the_dockerfile_passes_hadolint_and_copies_what_the_package_needs():
 
 def test_the_shell_scripts_pass_shellcheck():
     assert run("shellcheck", ROOT / "cluster/local.sh", ROOT / ".ci/run") == (0, "")
+
+
+def test_the_local_cluster_starts_in_a_home_with_no_token_and_takes_a_job(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
+    with local_cluster(tmp_path / "log") as (_, address):
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        status, output = run("ray", "job", "submit", "--", "python", "jobs/pretrain.py", "--help")
+    assert status == 0 and "Pretrain DEO" in output, output
 
 
 def test_terraform_fits_the_aws_providers_schema(tmp_path, monkeypatch):

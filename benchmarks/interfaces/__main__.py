@@ -7,21 +7,18 @@ import argparse
 import json
 import os
 import shutil
-import subprocess
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
-import psutil
-
 from benchmarks.interfaces.features import FEATURES, Feature
 from benchmarks.processes import Cost, process_cost, tree_cost
-from tests.servers import free_ports, serving, wait_for
+from tests.servers import local_cluster, serving
 
 ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
 INTERFACES = ("python", "command", "job", "http")
@@ -79,23 +76,10 @@ class Session:
                     last = json.loads(next(self.out.glob("*/metrics.jsonl")).read_text().splitlines()[-1])
                     self.add(feature, times, "its steps", Cost(last["seconds"], cost.gigabytes), False)
 
-    @contextmanager
-    def cluster(self) -> Iterator[tuple[int, str]]:
-        port, dashboard, agent = free_ports(3)
-        options = [f"--port={port}", f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={agent}"]
-        with (log := self.folder / "cluster.log").open("w") as output:
-            head = psutil.Popen([ROOT / "cluster/local.sh", *options], stdout=output, stderr=subprocess.STDOUT)
-        try:
-            wait_for(lambda: "--block" in log.read_text() or head.poll() is not None, 120, "the cluster")
-            yield head.pid, f"http://127.0.0.1:{dashboard}"
-        finally:
-            head.terminate()
-            head.wait()
-
     def run_jobs(self) -> None:
         if not (cases := [(feature, times) for feature, times in self.cases() if feature.job]):
             return
-        with self.cluster() as (head, address):
+        with local_cluster(self.folder / "cluster.log") as (head, address):
 
             def submit(*words: str) -> None:
                 process_cost(
