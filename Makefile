@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test setup lint
+.PHONY: demo test setup lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/deo-ray demo
@@ -11,6 +11,9 @@ test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 setup: $(INSTALLED)
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.interfaces $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

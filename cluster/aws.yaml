@@ -14,7 +14,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: CHANGE-ME/deo-ray:0.1.0
+  image: CHANGE-ME/deo-ray:0.2.0
   container_name: deo-ray
   run_options: [--ulimit nofile=65536:65536, --env DEO_RAY_GPU_NODES=16x4]  # gpu_spot's max_workers and GPUs
 

@@ -25,7 +25,7 @@ spec:
           containers:
             - &container
               name: ray
-              image: CHANGE-ME/deo-ray:0.1.0
+              image: CHANGE-ME/deo-ray:0.2.0
               env:
                 - {name: DEO_RAY_GPU_NODES, value: 4x4}  # the gpu group's maxReplicas and GPUs
               resources:

@@ -33,7 +33,7 @@ spec:
           containers:
             - &container
               name: ray
-              image: CHANGE-ME/deo-ray:0.1.0
+              image: CHANGE-ME/deo-ray:0.2.0
               env:
                 - name: DEO_RAY_TOKEN
                   valueFrom:

@@ -1,4 +1,4 @@
-# docker build -f infra/Dockerfile -t deo-ray:0.1.0 .
+# docker build -f infra/Dockerfile -t deo-ray:0.2.0 .
 # PyPI's torch brings its own CUDA libraries, so the host needs only NVIDIA's driver.
 FROM python:3.11-slim-bookworm
 
