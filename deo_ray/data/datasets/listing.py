@@ -16,6 +16,8 @@ from deo_ray.errors import InputError
 def read_table(url: str) -> list[list[str]]:
     """The rows of a table or a list, with commas, semicolons or tabs between cells."""
     text = storage.read_text(url)
+    if not text.strip():
+        raise InputError(f"{url} is empty")
     # By the lines that have each, since a title may have none and a cell may hold another.
     bare = re.sub('"[^"]*"', "", text[:100_000]).splitlines()
     delimiter = max("\t,;", key=lambda mark: sum(mark in line for line in bare))

@@ -41,6 +41,7 @@ class Sweep:
     name: str = ""  # as it was asked for
 
     def __post_init__(self) -> None:
+        self.job, self.search = self.job.lower(), self.search.lower()
         for part in ("settings", "variants", "grid", "space"):
             setattr(self, part, getattr(self, part) or {})
             require(isinstance(getattr(self, part), dict), f"a sweep's {part} is a mapping of keys to values")
