@@ -77,15 +77,15 @@ def _is_transient(error: BaseException) -> bool:
 
 def retried(url: str, action: Callable[[], T], patience: float | None = None) -> T:
     """The result of an action on url, or an error that names url."""
-    patience = retry_seconds() if patience is None else patience
-    attempts = Retrying(
-        retry=retry_if_exception(_is_transient),
-        wait=wait_random_exponential(0.1, max=5),
-        stop=stop_after_delay(patience),
-        reraise=True,
-    )
     try:
-        return attempts(action) if "://" in url else action()
+        if "://" not in url:
+            return action()
+        return Retrying(
+            retry=retry_if_exception(_is_transient),
+            wait=wait_random_exponential(0.1, max=5),
+            stop=stop_after_delay(retry_seconds() if patience is None else patience),
+            reraise=True,
+        )(action)
     except DeoRayError:
         raise
     except FileNotFoundError as error:

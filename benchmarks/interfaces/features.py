@@ -42,6 +42,7 @@ def _sharding(name: str, source: str, folders: bool) -> Feature:
 
 
 _MAP = "from deo_ray import map_scene; from deo_ray.mapping.options import *; map_scene"
+_CAFE = "import timm; from transformers import BertModel; "  # which loading it would import
 _BACKBONE = "backbone={models}/backbone"
 FEATURES = [
     Feature("help", "pass", command="--help", has_sizes=False),
@@ -90,8 +91,9 @@ FEATURES = [
     ),
     Feature(
         "map words",
-        f"{MODELS}tiles('{{models}}/cafe', '{{in}}/narrow.tif', '{CLASSES}')",
-        f"{_MAP}('{{models}}/cafe', '{{in}}/narrow.tif', '{{out}}/map.tif', MapOptions({tuple(CLASSES.split(','))}))",
+        f"{_CAFE}{MODELS}tiles('{{models}}/cafe', '{{in}}/narrow.tif', '{CLASSES}')",
+        f"{_CAFE}{_MAP}('{{models}}/cafe', '{{in}}/narrow.tif', '{{out}}/map.tif', "
+        f"MapOptions({tuple(CLASSES.split(','))}))",
         f"map {{models}}/cafe {{in}}/narrow.tif {{out}}/map.tif --classes {CLASSES}",
         f"jobs/map.py {{models}}/cafe {{in}}/narrow.tif {{out}} --classes {CLASSES}",
         ("cafe", "narrow.tif", {"classes": CLASSES}),

@@ -22,8 +22,10 @@ from deo_ray.errors import InputError
 from deo_ray.startup import spare_full_collections
 
 OBJECT_STORE_BYTES = 1_000_000_000
-# Ray Train would show each printed line twice.
-WORKER_ENVIRONMENT = {"RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}
+WORKER_ENVIRONMENT = {
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # or each printed line shows twice
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",  # every report, and the end of a run, waits for the next check
+}
 
 
 def _set_up_private_worker() -> None:
@@ -56,6 +58,12 @@ def _start_private(scratch_home: str, dashboard: bool) -> None:
             address="local",
             include_dashboard=dashboard,
             object_store_memory=OBJECT_STORE_BYTES,
+            # Workers started ahead lack this environment, so none would be used; and only a dashboard reads metrics.
+            _system_config={
+                "enable_worker_prestart": False,
+                "prestart_worker_first_driver": False,
+                "enable_metrics_collection": dashboard,
+            },
             logging_level=logging.ERROR,
             runtime_env={"env_vars": environment, "worker_process_setup_hook": _set_up_private_worker},
             _node_ip_address="127.0.0.1",
