@@ -158,12 +158,15 @@ def test_analyse_gives_cka_and_running_cost(chips, bundles, cli):
     assert 0.4 < result["inference"]["gflop_per_image"] < 0.8 and result["inference"]["kwh_per_million_images"] > 0
 
 
-# Runs a sweep on a private Ray, then counts the placement groups that are still reserved.
+# Runs a sweep on a private Ray, then counts the placement groups that are still reserved. A stopped trial's leak
+# is a race, so the sweep starts with one for certain, which holds every CPU.
 DRIVER = """
 import sys, time
 from deo_ray.cli import main
 from deo_ray.distributed import cluster
+from deo_ray.distributed.reservations import Releaser
 import ray
+Releaser.setup = lambda *_, **__: ray.get(ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}]).ready())
 with cluster.connected(dashboard=True):
     try:
         main(sys.argv[1:])
@@ -219,7 +222,7 @@ def test_the_cap_on_time_ends_a_sweep_and_says_what_is_left(chips, tmp_path):
 def test_eight_optuna_trials_with_early_stopping_on_a_cluster_that_fits_one_survive_their_driver(data, tmp_path, cli):
     cli("shard", data / "eurosat_ms", chips := tmp_path / "shards", "--dataset", "eurosat")
     definition = "space: {optim.lr: {log: [1e-4, 1e-1]}}\nsearch: optuna\nasha: true\nmetric: knn\nsamples: 8"
-    words, folder = ["train.cpus_per_worker=2", "train.steps=40"], str(tmp_path / "sweep-own")
+    words, folder = ["train.cpus_per_worker=2", "train.steps=20"], str(tmp_path / "sweep-own")
     process = start_sweep(tmp_path, chips, definition, *words)
     wait_for(
         lambda: sum(trial.is_over for trial in read_trials(folder).values()) >= 2 or process.poll(), 300, "two trials"

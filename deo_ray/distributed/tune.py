@@ -14,6 +14,7 @@ from deo_ray import storage
 from deo_ray.console import say
 from deo_ray.distributed import cluster
 from deo_ray.distributed.recorder import Budget, Recorder
+from deo_ray.distributed.reservations import Releaser
 from deo_ray.distributed.search import plan_search
 from deo_ray.distributed.train import fit_to_cluster
 from deo_ray.distributed.trial import Plan, run_trial
@@ -128,7 +129,7 @@ def run_sweep(sweep: Sweep) -> str:
             )
             run = tune.RunConfig(
                 name=time.strftime("%Y%m%d-%H%M%S"),
-                callbacks=[recorder, *_loggers(sweep)],
+                callbacks=[recorder, Releaser(), *_loggers(sweep)],
                 stop=Budget(recorder),
                 verbose=0,
                 **cluster.ray_storage(f"{sweep.folder}/tune"),
