@@ -84,22 +84,28 @@ def _mask_coding(urls: Sequence[str], typed: Sequence[str] | None) -> MaskCoding
     return coding
 
 
+def _refuse_unnamed_class_field(url: str, fields: dict[str, list[str]]) -> None:
+    for name, values in fields.items():
+        distinct = sorted(set(values))
+        identifies = len(distinct) == len(values) and re.search("id$|name", name, re.IGNORECASE)
+        if 1 < len(distinct) <= MAX_LABEL_CLASSES and not identifies:
+            raise InputError(
+                f"the field {name!r} of {url} holds {', '.join(distinct[:3])}. If those are classes, give "
+                f"--label-field {name}; if all the polygons are of one class, name it with --classes"
+            )
+
+
 def _polygon_coding(urls: Sequence[str], options: LabelOptions, per_image: bool) -> PolygonCoding:
     files = (Polygons(url) for url in urls if storage.exists(url))
     field, values = options.field, dict[str, str]()
-    others = defaultdict[str, list[str]](list)
+    candidates = defaultdict[str, list[str]](list)
     for file in files:
-        for name, own in () if field or options.classes else file.possible_classes().items():
-            others[name] += own
+        for name, held in () if field or options.classes else file.possible_classes().items():
+            candidates[name] += held
         field = field or file.class_field(None)
         values |= {fold(value): value for value in reversed(file.values(field)) if fold(value) not in values}
-    for name, own in () if field else others.items():
-        identifies = len(set(own)) == len(own) and re.search("id$|name", name, re.IGNORECASE)
-        if 1 < len(set(own)) <= MAX_LABEL_CLASSES and not identifies:
-            raise InputError(
-                f"the field {name!r} of {urls[0]} holds {', '.join(sorted(set(own))[:3])}. If those are classes, give "
-                f"--label-field {name}; if all the polygons are of one class, name it with --classes"
-            )
+    if not field:
+        _refuse_unnamed_class_field(urls[0], candidates)
     found = sorted(values.values(), key=lambda value: (not value.isdigit(), len(value) * value.isdigit(), fold(value)))
     typed = [entry.split("=", 1) for entry in options.classes or ()]
     unlabelled = tuple(entry[0].strip() for entry in typed if entry[-1].strip() == "-")

@@ -129,7 +129,7 @@ class PretrainJob(Method, Job):
     def baselines(self, shards: Shards) -> dict[str, Callable[[], dict[str, float]]]:
         student = {f"untrained {self.student.init or self.student.size}": partial(self.untrained_scores, shards)}
         teacher = {f"{self.teacher.name} alone, on RGB": partial(self._teacher_scores, shards)}
-        return student | teacher if self.loss.distils else student
+        return {**student, **(teacher if self.loss.distils else {})}
 
     def _teacher_scores(self, shards: Shards) -> dict[str, float]:
         teacher = self.teacher.load()
