@@ -1,11 +1,9 @@
-"""Starting and ending a process quickly."""
+"""Starting a process quickly."""
 
-import atexit
 import gc
 
 
 def spare_full_collections() -> None:
-    """Importing torch makes a million lasting objects, which Python would scan several times, and again at exit."""
+    """Importing torch makes a million lasting objects, which Python would otherwise scan several times."""
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 1000)
-    atexit.register(gc.freeze)
