@@ -13,7 +13,6 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import fsspec
-from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
 
 from deo_ray.errors import DeoRayError, ForbiddenError, InputError, StorageError
 
@@ -80,6 +79,9 @@ def retried(url: str, action: Callable[[], T], patience: float | None = None) ->
     try:
         if "://" not in url:
             return action()
+        # Here, so that the models and their weights need nothing that a bare GPU machine lacks.
+        from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
+
         return Retrying(
             retry=retry_if_exception(_is_transient),
             wait=wait_random_exponential(0.1, max=5),

@@ -150,4 +150,4 @@ def shard(
     if manifest.task and not manifest.resolution:
         print("The scenes have no one resolution, so a head trained on them will map every scene at its own")
     if empty := manifest.preparation["empty_chips"]:
-        print(f"{empty} chips were dropped, having no data, no labels, or ground in another split")
+        print(f"{empty} chips with no data, no labels, or ground in another split were dropped")
