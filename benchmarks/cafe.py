@@ -1,6 +1,5 @@
 """CAFe-DINO beside the plain version, on the published architecture with seeded random weights."""
 
-import copy
 import json
 import os
 import re
@@ -11,10 +10,21 @@ from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
+from timm.models.eva import EvaBlock
 from torch import Tensor, nn
 
 from benchmarks.plain_cafe import Layer, PlainAnyUp, PlainCafe
-from benchmarks.timing import DEVICE, ON_GPU, against_best, compile_baseline, medians
+from benchmarks.timing import (
+    ALSO_ON_MKL,
+    DEVICE,
+    ON_GPU,
+    ON_MKL,
+    against_best,
+    compile_baseline,
+    medians,
+    on_mkl,
+    stock_copy,
+)
 from deo_ray.models.cafe.config import CafeConfig
 from deo_ray.models.cafe.layout import translate
 from deo_ray.models.cafe.model import CafeDino
@@ -24,7 +34,7 @@ BOUND = 1e-4
 
 
 def build(depth: int) -> tuple[CafeDino, PlainCafe]:
-    """Both models on one ViT. Class vectors are given, so there is no text tower."""
+    """Both models on one ViT's weights. Class vectors are given, so there is no text tower."""
     layout = json.loads((seeded.HERE / "cafe_full.layout.json").read_text())
     fixed = seeded.vectors("cafe_full")
 
@@ -43,7 +53,7 @@ def build(depth: int) -> tuple[CafeDino, PlainCafe]:
     fast.text.tower = fast.text.projection = nn.Identity()
     published = {key.removeprefix("_orig_mod."): value for key, value in state.items()}
     fast.load_state_dict(translate(published, fast.state_dict()), assign=True)
-    return fast.to(DEVICE).eval(), PlainCafe(fast.image, state).to(DEVICE).eval()
+    return fast.to(DEVICE).eval(), PlainCafe(stock_copy(fast.image), state).to(DEVICE).eval()
 
 
 def one_at_a_time(model: nn.Module, x: Tensor, text: Tensor) -> Tensor:
@@ -70,10 +80,8 @@ class Race:
         self.fast, self.plain = build(1 if options.quick else 24)
         self.baselines = {"plain": self.plain}
         if options.compile:
-            self.baselines["plain, compiled"] = compiled = copy.deepcopy(
-                self.plain, {id(self.plain.image): self.plain.image}
-            )
-            compile_baseline(compiled, PlainAnyUp, Layer)
+            self.baselines["plain, compiled"] = compiled = stock_copy(self.plain)
+            compile_baseline(compiled, PlainAnyUp, Layer, EvaBlock)
             compiled.reduce = torch.compile(compiled.reduce, dynamic=False)
 
     def inputs(self, windows: int, classes: int) -> tuple[Tensor, Tensor]:
@@ -86,9 +94,12 @@ class Race:
         for model in self.baselines.values():
             run(model, x[:1], text)
         works = {name: partial(run, model, x, text) for name, model in self.baselines.items()}
-        times = medians(works | {"ours": partial(self.fast, x, text)}, self.options.repeats, warm_up=ON_GPU)
+        works["ours"] = partial(self.fast, x, text)
+        if ALSO_ON_MKL:
+            works[ON_MKL] = on_mkl(lambda: self.fast(x, text))
+        times = medians(works, self.options.repeats, warm_up=ON_GPU)
         each = "; ".join(f"{name} {time / len(x):.4f}" for name, time in times.items())
-        print(f"{title}, seconds a window: {each}. {against_best(times.pop('ours'), times)}", flush=True)
+        print(f"{title}, seconds a window: {each}\n{against_best(times)}", flush=True)
 
     @torch.inference_mode()
     def inference(self, classes: int) -> None:

@@ -17,7 +17,16 @@ from torchvision.models.swin_transformer import SwinTransformerBlock
 
 from benchmarks.plain_deo import PlainSegmenter
 from benchmarks.scenes import write_scene
-from benchmarks.timing import against_best, compile_baseline, in_new_process, medians, seconds
+from benchmarks.timing import (
+    ALSO_ON_MKL,
+    ON_MKL,
+    against_best,
+    compile_baseline,
+    in_new_process,
+    medians,
+    on_mkl,
+    seconds,
+)
 from deo_ray.mapping.maps import map_scene
 from deo_ray.mapping.options import Extras
 from deo_ray.mapping.predictor import batch_pixels, infer
@@ -54,6 +63,8 @@ def speed(folder: Path, tiles: int, repeats: int, compiles: bool) -> None:
         "plain": lambda: plain_map(plain, scene, folder / "plain.tif"),
         "ours": lambda: map_scene(bundle, scene, folder / "ours.tif", overwrite=True),
     }
+    if ALSO_ON_MKL:
+        works[ON_MKL] = on_mkl(lambda: map_scene(bundle, scene, folder / "mkl.tif", overwrite=True))
     compiled = copy.deepcopy(plain)
     if compiles:
         compile_baseline(compiled, SwinTransformerBlock, type(compiled.head))
@@ -63,8 +74,8 @@ def speed(folder: Path, tiles: int, repeats: int, compiles: bool) -> None:
     times = medians(works, repeats, warm_up=False)
     print(", ".join(f"{name} {side**2 / time:,.0f}" for name, time in times.items()), "pixels a second")
     same = (read_raster(folder / "plain.tif") == read_raster(folder / "ours.tif")).mean()
-    bare, ours = times.pop("bare model"), times.pop("ours")
-    print(f"{bare / ours:.0%} of the bare model; {against_best(ours, times)}; {same:.4%} of pixels equal")
+    print(f"{times['bare model'] / times['ours']:.0%} of the bare model; {same:.4%} of pixels equal")
+    print(against_best(times))
 
 
 def _map_seconds(model: str, scene: Path, vectors: bool) -> float:

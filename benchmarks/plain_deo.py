@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.transforms import v2
 
+from benchmarks.timing import stock_copy
 from deo_ray.models import card
 from deo_ray.models.published import to_torchgeo
 from deo_ray.models.torchvision_swin import TorchvisionDeo
@@ -70,9 +71,10 @@ class PlainViews:
 class PlainPretraining(nn.Module):
     def __init__(self, ours: Pretraining) -> None:
         super().__init__()
-        self.swin, self.heads = stock_swin(ours.student), ours.heads
+        self.swin, self.heads = stock_swin(ours.student), stock_copy(ours.heads)
         self.averaged = copy.deepcopy(nn.ModuleList([self.swin, self.heads["multispectral"]])).requires_grad_(False)
-        self.teacher, self.weights, self.views = ours.untrained.frozen, ours.method.loss, PlainViews(ours.method.views)
+        self.teacher = stock_copy(ours.untrained.frozen)
+        self.weights, self.views = ours.method.loss, PlainViews(ours.method.views)
 
     def forward(self, chips: Tensor, device: torch.device) -> Tensor:
         views, images, weights = self.views(chips), len(chips), self.weights

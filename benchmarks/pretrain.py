@@ -17,9 +17,21 @@ from torchvision.models.swin_transformer import ShiftedWindowAttention
 from torchvision.ops import MLP
 
 from benchmarks.plain_deo import PlainPretraining, PlainViews
-from benchmarks.timing import DEVICE, ON_GPU, against_best, compile_baseline, in_new_process, medians, seconds
+from benchmarks.timing import (
+    ALSO_ON_MKL,
+    DEVICE,
+    ON_GPU,
+    ON_MKL,
+    against_best,
+    compile_baseline,
+    in_new_process,
+    medians,
+    on_mkl,
+    seconds,
+)
 from deo_ray.bands import MULTISPECTRAL, Units
 from deo_ray.models.backbone import STUDENTS
+from deo_ray.models.linear import linear
 from deo_ray.models.spares import keep_freed_memory
 from deo_ray.models.swin import SwinStudent
 from deo_ray.models.teachers import TimmTeacher
@@ -83,12 +95,13 @@ def _stepper(side: str, options: Namespace) -> Callable[[Batch], None]:
     recipe.untrained.to(DEVICE)
     if side == "ours, under DeepSpeed":
         return _under_deepspeed(recipe, options)
-    if side == "ours":
+    if side in ("ours", ON_MKL):
         if not ON_GPU:
             keep_freed_memory()  # both as the training loop does
         elif options.compile:
             recipe.compile_hot_modules()
-        return _under_adamw(recipe, lambda batch: recipe(batch.to(DEVICE))["loss"])
+        step = _under_adamw(recipe, lambda batch: recipe(batch.to(DEVICE))["loss"])
+        return on_mkl(step) if side == ON_MKL else step
     plain = PlainPretraining(recipe).to(DEVICE).train()
     for network in (plain.swin, plain.averaged[0], plain.teacher) if side == "plain, compiled" else ():
         compile_baseline(network, ShiftedWindowAttention, MLP, EvaBlock)
@@ -112,16 +125,15 @@ def gflop_per_image(quick: bool, teacher: str = "vit_base_patch16_dinov3") -> fl
 
 
 def matrix_rate(quick: bool) -> float:
-    """GFLOP a second, in the precision that the step uses."""
+    """GFLOP a second, in the precision and by the kernel that the step uses."""
     side, repeats = (8192, 20) if ON_GPU else (256 if quick else 4096, 1)
     square = torch.randn(side, side, device=DEVICE, dtype=torch.bfloat16 if ON_GPU else torch.float32)
-    product = torch.empty_like(square)
-    time = medians({"": lambda: [torch.mm(square, square, out=product) for _ in range(repeats)]}, 3)[""]
+    time = medians({"": lambda: [linear(square, square).shape for _ in range(repeats)]}, 3)[""]
     return 2 * side**3 * repeats / 1e9 / time
 
 
 def compare_steps(options: Namespace) -> None:
-    sides = ["plain", *["plain, compiled"] * options.compile, "ours"]
+    sides = ["plain", *["plain, compiled"] * options.compile, "ours", *[ON_MKL] * ALSO_ON_MKL]
     if find_spec("deepspeed"):
         sides.append("ours, under DeepSpeed")
     else:
@@ -130,9 +142,8 @@ def compare_steps(options: Namespace) -> None:
     for side in sides:
         times[side], memories[side] = in_new_process(step_seconds, side, options)
         print(f"step, {side}: {times[side] / options.batch:.4f} s an image, peak {memories[side]:.2f} GB", flush=True)
-    plain = [side for side in sides if side.startswith("plain")]
-    speed = against_best(times["ours"], {side: times[side] for side in plain})
-    print(f"step: {speed}, in {memories['ours'] / min(memories[side] for side in plain):.0%} of the memory")
+    least = min(memories[side] for side in sides if side.startswith("plain"))
+    print(f"step: {memories['ours'] / least:.0%} of the memory; {against_best(times)}")
     work, rate = gflop_per_image(options.quick), matrix_rate(options.quick)
     print(f"{work:.0f} GFLOP an image, at {work * options.batch / times['ours'] / rate:.0%} of {rate:,.0f} GFLOP/s")
     if not options.quick:

@@ -1,5 +1,6 @@
 """Measuring side by side."""
 
+import copy
 import multiprocessing
 import resource
 import statistics
@@ -8,12 +9,29 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
 
+from deo_ray.models import linear
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
+# Where oneDNN's products are used, a further side shows how much of a ratio other processors can expect.
+ON_MKL, ALSO_ON_MKL = "ours, on MKL", linear.PREFERS_ONEDNN and not ON_GPU
+on_mkl = patch.object(linear, "PREFERS_ONEDNN", False)
+
+
+def stock_copy(network: linear.Network) -> linear.Network:
+    """With the same parameters, but torch's own linear layers, for a baseline."""
+    stock = copy.deepcopy(network, {id(parameter): parameter for parameter in network.parameters()})
+    for module in stock.modules():
+        if type(module) is linear.Linear:
+            module.__class__ = nn.Linear
+        if hasattr(module, "qkv_bias_separate"):
+            module.qkv_bias_separate = False
+    return stock
 
 
 def compile_baseline(network: nn.Module, *parts: type) -> None:
@@ -23,9 +41,10 @@ def compile_baseline(network: nn.Module, *parts: type) -> None:
         module.compile(dynamic=False)
 
 
-def against_best(ours: float, baselines: dict[str, float]) -> str:
-    best = min(baselines, key=baselines.__getitem__)
-    return f"{baselines[best] / ours:.2f} times as fast as the quicker baseline ({best})"
+def against_best(times: dict[str, float]) -> str:
+    best = min((side for side in times if side.startswith("plain")), key=times.__getitem__)
+    ratios = "; ".join(f"{side} {times[best] / time:.2f}" for side, time in times.items() if side.startswith("ours"))
+    return f"times as fast as the quicker baseline ({best}): {ratios}"
 
 
 def seconds(work: Callable[[], object]) -> float:

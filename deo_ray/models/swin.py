@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deo_ray.models.backbone import BackboneConfig, Encoded, Student, initialise_linear
+from deo_ray.models.linear import Linear
 from deo_ray.models.stochastic_depth import Kept, add_branch
 from deo_ray.models.window_attention import WindowAttention, WindowPlan, plan_windows
 
@@ -18,7 +19,7 @@ class Block(nn.Module):
         self.norm1 = nn.LayerNorm(width)
         self.attn = attention
         self.norm2 = nn.LayerNorm(width)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Identity(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(Linear(width, 4 * width), nn.GELU(), nn.Identity(), Linear(4 * width, width))
 
     def forward(self, tokens: Tensor, attending: Kept | None, mixing: Kept | None, *plan: WindowPlan) -> Tensor:
         tokens = add_branch(tokens, lambda rows: self.attn(self.norm1(rows), *plan), attending)
@@ -29,7 +30,7 @@ class PatchMerging(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(4 * width)
-        self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
+        self.reduction = Linear(4 * width, 2 * width, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         _, height, width, _ = tokens.shape

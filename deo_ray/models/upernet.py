@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from deo_ray.models.linear import linear
 from deo_ray.models.spares import Spares
 from deo_ray.models.winograd import TILE, Winograd
 
@@ -68,7 +69,7 @@ def convolve_upsampled(x: Tensor, weight: Tensor, size: Sequence[int]) -> Tensor
     rows = x.permute(0, 2, 3, 1)
     across = _shifted_upsampling(width, size[1], x)
     taps = [
-        F.linear(rows, tap.flatten(0, 1)).view(batch, height, width * 3, outputs) for tap in weight.permute(2, 3, 0, 1)
+        linear(rows, tap.flatten(0, 1)).view(batch, height, width * 3, outputs) for tap in weight.permute(2, 3, 0, 1)
     ]
     widened = torch.stack([across @ tap for tap in taps], dim=2).view(batch, height * 3, size[1] * outputs)
     return (_shifted_upsampling(height, size[0], x) @ widened).view(batch, *size, outputs).permute(0, 3, 1, 2)

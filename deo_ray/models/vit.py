@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from deo_ray.errors import InputError
 from deo_ray.models.backbone import Backbone, BackboneConfig, Encoded, Student, initialise_linear
+from deo_ray.models.linear import with_own_linears
 from deo_ray.models.stochastic_depth import Kept
 from deo_ray.models.swin import Block
 
@@ -27,7 +28,8 @@ class ViTStudent(Student):
         self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.positions = nn.Parameter(0.02 * torch.randn(1, POSITION_GRID**2, width))
         self.blocks = nn.ModuleList(
-            Block(width, Attention(width, config.heads[0], qkv_bias=True)) for _ in range(config.depths[0])
+            Block(width, with_own_linears(Attention(width, config.heads[0], qkv_bias=True)))
+            for _ in range(config.depths[0])
         )
         self.norm = nn.LayerNorm(width)
         self.apply(initialise_linear)
@@ -52,7 +54,7 @@ class PlainViT(Backbone):
         if not config.name.startswith("vit_") or not timm.is_model(config.name):
             raise InputError(f"{config.name!r} is not a ViT that timm knows, such as vit_small_patch14_dinov2.lvd142m")
         try:
-            self.vit = timm.create_model(config.name, num_classes=0, dynamic_img_size=True)
+            self.vit = with_own_linears(timm.create_model(config.name, num_classes=0, dynamic_img_size=True))
         except RuntimeError as error:
             raise InputError(f"{config.name!r}: {error}") from None
         depth = len(self.vit.blocks)

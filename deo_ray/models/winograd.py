@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from deo_ray.models.linear import linear, takes_onednn
 from deo_ray.models.spares import Spares
 
 TILE = 4
@@ -40,7 +41,11 @@ class Winograd:
         points = gathered.view(_READ**2, -1)
         points = torch.mm(self.before, points, out=spares.take(*points.shape))
         by_channel = points.view(_READ**2, grid.numel(), -1)
-        products = torch.bmm(by_channel, self.kernels, out=spares.take(_READ**2, grid.numel(), channels))
+        spare = spares.take(_READ**2, grid.numel(), channels)
+        if takes_onednn(by_channel[0], self.kernels[0].T):
+            products = torch.stack([linear(x, w.T) for x, w in zip(by_channel, self.kernels, strict=True)], out=spare)
+        else:
+            products = torch.bmm(by_channel, self.kernels, out=spare)
         pixels = (self.after @ products.flatten(1)).view(TILE, TILE, *grid, channels)
         spares.give(gathered, points, products)
         return pixels.permute(2, 3, 0, 4, 1, 5).flatten(3, 4).flatten(1, 2)

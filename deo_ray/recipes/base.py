@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from deo_ray.bands import Units
 from deo_ray.models.blank import blank_weights
 from deo_ray.models.card import InputProfile, ModelCard
-
-Network = TypeVar("Network", bound=nn.Module)
+from deo_ray.models.linear import Network
 
 
 @dataclass

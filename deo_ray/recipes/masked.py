@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deo_ray.models.backbone import Student
+from deo_ray.models.linear import Linear
 from deo_ray.recipes.base import Batch, on_device
 from deo_ray.recipes.views import GLOBAL_VIEWS
 
@@ -24,9 +25,7 @@ class MaskedImageModelling(nn.Module):
         super().__init__()
         self.patch, self.stride = student.config.patch, student.stride
         self.mask_token = nn.Parameter(0.02 * torch.randn(student.config.width))
-        self.decoder = nn.Sequential(
-            nn.LayerNorm(student.widths[-1]), nn.Linear(student.widths[-1], 10 * self.stride**2)
-        )
+        self.decoder = nn.Sequential(nn.LayerNorm(student.widths[-1]), Linear(student.widths[-1], 10 * self.stride**2))
 
     def hide(self, tokens: Tensor, batch: Batch) -> Tensor:
         side = tokens.shape[1]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from deo_ray.errors import InputError
 from deo_ray.models import card
 from deo_ray.models.backbone import Encoded, Student, initialise_linear
+from deo_ray.models.linear import Linear
 from deo_ray.models.stochastic_depth import draw_kept, kept_rows
 from deo_ray.models.swin import Block
 from deo_ray.models.teachers import OpticalTeacher
@@ -66,7 +67,7 @@ class ProjectionHead(nn.Module):
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
         self.mlp = nn.Sequential(
-            nn.Linear(inputs, hidden), nn.GELU(), nn.Linear(hidden, hidden), nn.GELU(), nn.Linear(hidden, outputs)
+            Linear(inputs, hidden), nn.GELU(), Linear(hidden, hidden), nn.GELU(), Linear(hidden, outputs)
         )
         self.apply(initialise_linear)
 

@@ -38,7 +38,9 @@ def _peak_megabytes(model: nn.Module, x: Tensor) -> float:
 def running_cost(model: nn.Module, x: Tensor, country: str) -> dict[str, float]:
     from codecarbon import OfflineEmissionsTracker
 
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # the fused CPU kernel is not counted
+    # Neither fused attention on a CPU nor oneDNN's products are counted.
+    without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    with sdpa_kernel(SDPBackend.MATH), without_onednn, FlopCounterMode(display=False) as counter:
         model(x[:1])
     memory, images = _peak_megabytes(model, x), 0
     tracker = OfflineEmissionsTracker(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from deo_ray.models.linear import takes_onednn
 from deo_ray.models.spares import Spares
 
 # Each is (B, rows, W, C), from the top down.
@@ -17,6 +18,8 @@ Bands = list[Tensor]
 
 def pointwise(layer: nn.Linear, band: Tensor, spares: Spares) -> Tensor:
     """A linear layer that has no bias."""
+    if takes_onednn(band, layer.weight):
+        return layer(band)
     return torch.matmul(band, layer.weight.T, out=spares.take(*band.shape[:-1], layer.out_features))
 
 

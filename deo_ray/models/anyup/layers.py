@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from deo_ray.models.anyup.bands import Bands, group_norm, pointwise
 from deo_ray.models.anyup.chunks import in_chunks
+from deo_ray.models.linear import Linear
 from deo_ray.models.spares import Spares
 
 GROUPS = 8
@@ -18,9 +19,9 @@ class Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.first_norm = nn.GroupNorm(GROUPS, width)
-        self.first = nn.Linear(width, width, bias=False)
+        self.first = Linear(width, width, bias=False)
         self.second_norm = nn.GroupNorm(GROUPS, width)
-        self.second = nn.Linear(width, width, bias=False)
+        self.second = Linear(width, width, bias=False)
 
     def forward(self, bands: Bands, spares: Spares, pool: tuple[int, int] | None = None) -> Bands:
         """Uses up `bands`. With `pool`, the output is averaged over cells of that many pixels."""

@@ -10,6 +10,7 @@ from deo_ray.models.anyup.bands import Bands, with_margins
 from deo_ray.models.anyup.chunks import chunk_length, in_chunks
 from deo_ray.models.anyup.layers import Encoder, FeatureBasis, GridConv, Rotation
 from deo_ray.models.anyup.stencil import Stencil, Tiling, gather
+from deo_ray.models.linear import Linear
 from deo_ray.models.spares import Spares
 from deo_ray.models.winograd import TILE, Winograd
 
@@ -23,17 +24,17 @@ class AnyUp(nn.Module):
     def __init__(self, width: int = 128) -> None:
         super().__init__()
         self.width = width
-        self.image_encoder = Encoder(nn.Linear(3, width, bias=False), width)
+        self.image_encoder = Encoder(Linear(3, width, bias=False), width)
         self.rope = Rotation(width)
-        self.query_encoder = Encoder(nn.Linear(width, width, bias=False), width)
+        self.query_encoder = Encoder(Linear(width, width, bias=False), width)
         self.query_conv = nn.Conv2d(width, width, 3, bias=False)
-        self.key_encoder = Encoder(nn.Linear(width, width, bias=False), width)
+        self.key_encoder = Encoder(Linear(width, width, bias=False), width)
         self.key_features_encoder = Encoder(FeatureBasis(width), width)
         self.aggregation = Encoder(GridConv(2 * width, width), width)
         self.query_gain = nn.Parameter(torch.ones(width))
         self.key_norm = nn.RMSNorm(width, RMS_EPS)
-        self.query_projection = nn.Linear(width, width)
-        self.key_projection = nn.Linear(width, width)
+        self.query_projection = Linear(width, width)
+        self.key_projection = Linear(width, width)
 
     def forward(self, image: Tensor, features: Tensor) -> Tensor:
         """image: (B, 3, H, W), ImageNet-normalised. features: (B, C, h, w). Returns (B, C, H, W)."""

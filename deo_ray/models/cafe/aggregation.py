@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from deo_ray.models.anyup.chunks import in_chunks
 from deo_ray.models.cafe.config import AGGREGATION_HEADS as HEADS
 from deo_ray.models.cafe.config import SWIN_WINDOW, CafeConfig
+from deo_ray.models.linear import Linear, linear, with_own_linears
 
 AREA = SWIN_WINDOW**2
 MLP_RATIO = 4
@@ -36,9 +37,9 @@ class GuidedProjections(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
-        self.q = nn.Linear(2 * width, width)
-        self.k = nn.Linear(2 * width, width)
-        self.v = nn.Linear(width, width)
+        self.q = Linear(2 * width, width)
+        self.k = Linear(2 * width, width)
+        self.v = Linear(width, width)
 
     def project(self, x: Tensor, guidance: Tensor) -> list[Tensor]:
         """Queries, keys and values, each (..., heads, width / heads). The guidance broadcasts against x."""
@@ -46,7 +47,7 @@ class GuidedProjections(nn.Module):
         def guided(layer: nn.Linear) -> Tensor:
             # Projected apart, the guidance costs one product, not one for each class or position.
             own, shared = layer.weight.split(self.width, 1)
-            return F.linear(x, own).add_(F.linear(guidance, shared, layer.bias))
+            return linear(x, own).add_(linear(guidance, shared, layer.bias))
 
         return [part.unflatten(-1, (HEADS, -1)) for part in (guided(self.q), guided(self.k), self.v(x))]
 
@@ -56,7 +57,7 @@ class WindowAttention(GuidedProjections):
         super().__init__(width)
         table = torch.empty((2 * SWIN_WINDOW - 1) ** 2, HEADS)
         self.relative_position_bias_table = nn.Parameter(nn.init.normal_(table, std=0.02))
-        self.proj = nn.Linear(width, width)
+        self.proj = Linear(width, width)
 
     def forward(self, x: Tensor, guidance: Tensor, windows: Windows) -> Tensor:
         parts = self.project(x.index_select(2, windows.order), guidance.index_select(2, windows.order))
@@ -74,7 +75,7 @@ class SwinBlock(nn.Module):
         self.norm1 = nn.LayerNorm(width)
         self.attn = WindowAttention(width)
         self.norm2 = nn.LayerNorm(width)
-        self.mlp = Mlp(width, MLP_RATIO * width, drop=dropout)
+        self.mlp = with_own_linears(Mlp(width, MLP_RATIO * width, drop=dropout))
         self.dropout = nn.Dropout(dropout)
         self.drop_path = DropPath(dropout)
 
@@ -132,7 +133,7 @@ class ClassAggregation(GuidedProjections):
         super().__init__(width)
         self.attend = _CLASS_ATTENTION[attention]
         self.norm = nn.LayerNorm(width)
-        self.ffn = nn.Sequential(nn.Linear(width, MLP_RATIO * width), nn.GELU(), nn.Linear(MLP_RATIO * width, width))
+        self.ffn = nn.Sequential(Linear(width, MLP_RATIO * width), nn.GELU(), Linear(MLP_RATIO * width, width))
         self.guidance_norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor, guidance: Tensor) -> Tensor:
@@ -152,7 +153,7 @@ class Aggregation(nn.Module):
         width, layers = config.aggregation_width, range(config.aggregation_layers)
         self.cost_embedding = nn.Conv2d(1, width, 7, padding=3)
         self.image_guidance = nn.Conv2d(embedding_width, width, 3, padding=1)
-        self.text_guidance = nn.Linear(embedding_width, width)
+        self.text_guidance = Linear(embedding_width, width)
         self.spatial = nn.ModuleList(SpatialAggregation(width, config.dropout) for _ in layers)
         self.classwise = nn.ModuleList(ClassAggregation(width, config.class_attention) for _ in layers)
 

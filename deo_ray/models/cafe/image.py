@@ -14,6 +14,7 @@ from deo_ray.errors import InputError
 from deo_ray.models.cafe.config import CafeConfig
 from deo_ray.models.cafe.int8 import quantise_blocks
 from deo_ray.models.cafe.weights import persist_buffers
+from deo_ray.models.linear import with_own_linears
 
 TRAINED_BLOCKS = 2
 
@@ -47,7 +48,7 @@ class ImageEncoder(nn.Module):
         self.head = VisionHead(self.width, config.head_depth) if config.head_depth else None
         self.reads_head = config.tokens == "head"
         self.bfloat16_backbone = False
-        persist_buffers(self)
+        persist_buffers(with_own_linears(self))
 
     def forward(self, x: Tensor) -> Tensor:
         """(B, 3, H, W) to unnormalised patches (B, D, h, w)."""

@@ -31,8 +31,6 @@ class Int8Linear(nn.Module):
 def quantise_blocks(blocks: nn.Module) -> None:
     """Replace every linear layer of timm's blocks, in place."""
     for module in list(blocks.modules()):
-        if hasattr(module, "qkv_bias_separate"):
-            module.qkv_bias_separate = True  # type: ignore[assignment]  # or timm reads the layer's weight itself
         for name, child in list(module.named_children()):
             if isinstance(child, nn.Linear):
                 setattr(module, name, Int8Linear(child))

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deo_ray.models.anyup import Stencil
+from deo_ray.models.linear import Linear
 
 
 class RowNorm(nn.BatchNorm1d):
@@ -21,11 +22,11 @@ class Reduction(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.first = nn.Linear(width, width // 2)
+        self.first = Linear(width, width // 2)
         self.first_norm = RowNorm(width // 2)
-        self.second = nn.Linear(width // 2, width // 4)
+        self.second = Linear(width // 2, width // 4)
         self.second_norm = RowNorm(width // 4)
-        self.last = nn.Linear(width // 4, 1)
+        self.last = Linear(width // 4, 1)
 
     def forward(self, volume: Tensor, stencil: Stencil | None = None) -> Tensor:
         """volume: (B, K, h, w, width). Returns (B, K, h, w), or the logits (B, K, H, W) of the upsampled volume."""
