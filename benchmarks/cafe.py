@@ -105,10 +105,12 @@ class Race:
     def inference(self, classes: int) -> None:
         (x, text), found = self.inputs(self.options.windows, classes), []
         plain_peak = peak_bytes(lambda: found.append(self.plain(x[:1], text)))
-        fast_peak = peak_bytes(lambda: found.append(self.fast(x, text)[:1]))
+        fast_peak = peak_bytes(lambda: self.fast(x[:1], text))
+        found.append(self.fast(x, text)[:1])
         if not (error := float((found[1] - found[0]).norm() / found[0].norm())) < BOUND:
             raise SystemExit(f"The outputs differ by {error:.1e} at {classes} classes.")
-        print(f"{classes} classes: error {error:.0e}; peak {fast_peak / 1e6:.0f} MB against {plain_peak / 1e6:.0f} MB")
+        peaks = f"one window peaks at {fast_peak / 1e6:.0f} MB against {plain_peak / 1e6:.0f} MB"
+        print(f"{classes} classes: error {error:.0e}; {peaks}")
         self._race(f"{classes} classes in fp32", x, text)
 
     def training(self, classes: int) -> None:

@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.cafe import peak_bytes
 from deo_ray.models import linear
+from deo_ray.models.anyup import AnyUp
 from deo_ray.training import analysis
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
@@ -48,3 +50,11 @@ def test_the_reported_flops_include_linear_layers(monkeypatch):
     monkeypatch.setattr(analysis, "SECONDS", 0.1)
     layer, x = linear.Linear(300, 200), torch.randn(2, 50, 300)
     assert analysis.running_cost(layer, x, "FRA")["gflop_per_image"] == pytest.approx(2 * 50 * 300 * 200 / 1e9)
+
+
+@torch.inference_mode()
+def test_upsampling_holds_no_more_memory_than_on_mkl(monkeypatch):
+    model, image, features = AnyUp(), torch.randn(2, 3, 112, 112), torch.randn(2, 8, 7, 7)
+    peak = peak_bytes(lambda: model(image, features))
+    monkeypatch.setattr(linear, "PREFERS_ONEDNN", False)
+    assert peak < 1.2 * peak_bytes(lambda: model(image, features))

@@ -18,9 +18,8 @@ Bands = list[Tensor]
 
 def pointwise(layer: nn.Linear, band: Tensor, spares: Spares) -> Tensor:
     """A linear layer that has no bias."""
-    if takes_onednn(band, layer.weight):
-        return layer(band)
-    return torch.matmul(band, layer.weight.T, out=spares.take(*band.shape[:-1], layer.out_features))
+    spare = spares.take(*band.shape[:-1], layer.out_features)  # also where it cannot be used, or spares pile up
+    return layer(band) if takes_onednn(band, layer.weight) else torch.matmul(band, layer.weight.T, out=spare)
 
 
 def group_norm(norm: nn.GroupNorm, bands: Bands, spares: Spares) -> Callable[[Tensor], Tensor]:
