@@ -50,9 +50,14 @@ def blur(rgb: Tensor, sigma: np.ndarray) -> Tensor:
     """A Gaussian of nine taps with reflected edges."""
     kernel = np.exp(-0.5 * (np.arange(-4, 5) / sigma[:, None]) ** 2)
     kernel = np.where(kernel < 1e-12, 0, kernel)  # denormal numbers slow a CPU a hundredfold
-    weights = on_device((kernel / kernel.sum(1, keepdims=True)).repeat(3, 0), rgb)[:, None, None]
-    planes = F.pad(rgb, (4, 4, 4, 4), mode="reflect").flatten(0, 1)[None]
-    return F.conv2d(F.conv2d(planes, weights, groups=len(weights)), weights.mT, groups=len(weights)).view(rgb.shape)
+    weights = on_device((kernel / kernel.sum(1, keepdims=True)).T, rgb)[..., None, None, None]
+    rgb = F.pad(rgb, (4, 4, 4, 4), mode="reflect")
+    for axis in (2, 3):  # on a CPU, shifted sums take a third of a grouped convolution's time
+        first, *others = rgb.unfold(axis, 9, 1).unbind(-1)
+        rgb = first * weights[0]
+        for shifted, weight in zip(others, weights[1:], strict=True):
+            rgb.addcmul_(shifted, weight)
+    return rgb
 
 
 def solarise(rgb: Tensor) -> Tensor:
