@@ -118,7 +118,7 @@ class _Sweep:
 def sweep(
     scenes: list[Scene], predictor: Predictor, options: MapOptions, sink: Sink, advance: Advance | None = None
 ) -> None:
-    """Run the model over a scene, or a pair. Reading and writing go on in a second thread while the model works."""
+    """Run the model over a scene, or a pair. Reading, and on a GPU writing, go on beside it in a second thread."""
     plan = _Sweep(scenes, predictor, options)
     with ThreadPoolExecutor(1) as files:
         reading, writing = files.submit(plan.read, plan.rows[0]), list[Future[Any]]()
@@ -132,8 +132,12 @@ def sweep(
             window, cells = plan.finished(row, valid)
             while writing:
                 writing.pop().result()
-            writing.append(files.submit(sink, window, total[:, : window.height], cells))
+            if total.is_cpu:  # torch in a second thread starts a second team of threads, which slows the model's
+                sink(window, total[:, : window.height], cells)
+            else:
+                writing.append(files.submit(sink, window, total[:, : window.height], cells))
             total = torch.nn.functional.pad(total[:, window.height :], (0, 0, 0, window.height))
             if advance:
                 advance(number, len(plan.rows))
-        writing.pop().result()
+        while writing:
+            writing.pop().result()
