@@ -130,10 +130,7 @@ def shard(
     if isinstance(source.coding, MaskCoding) and not source.dataset:
         say(f"Mask values: {source.coding.describe()}")
     if isinstance(source.coding, PolygonCoding):
-        say(
-            f"Ground outside the polygons is {'background' if source.coding.background else 'unlabelled'} (see "
-            "--outside)"
-        )
+        say(f"Ground outside the polygons is {source.coding.describe_outside()} (see --outside)")
     with progress_bar("Sharding") as advance:
         manifest = write_shards(
             source, destination, workers=workers, skip_bad=skip_bad, overwrite=overwrite, advance=advance

@@ -29,6 +29,11 @@ class PolygonCoding:
     spellings: tuple[str, ...] = ()  # how the field writes each class, where not by its name
     unlabelled: tuple[str, ...] = ()  # values of the field that mark ground to leave out
 
+    def describe_outside(self) -> str:
+        if not self.background:
+            return "unlabelled"
+        return "background" if self.whole_image else "background near them, and unlabelled past a chip's width"
+
     @property
     def class_ids(self) -> tuple[int, ...]:
         """The field's own codes where a map can hold them, with 0 for a background that has none."""

@@ -257,7 +257,7 @@ def map_scene(
             from deo_ray.mapping.vectors import is_traced, write_vectors
 
             write_vectors(writer.classes.draft, grid, legend, paths["vectors"])
-            notes += [f"the class {name!r} has no polygons" for name in legend.names if not is_traced(name)]
+            notes += [f"the class {name!r} is left out of the vectors" for name in legend.names if not is_traced(name)]
         if "preview" in paths:
             paths["preview"].write_bytes(
                 png_bytes(previews.preview(scenes, raster, legend, result.pixels, result.hectares))
