@@ -10,6 +10,7 @@ from rasterio.windows import Window
 from deo_ray.classes import Prompts
 from deo_ray.imagery import pictures
 from deo_ray.imagery.grid import Grid
+from deo_ray.imagery.raster import gdal_environment
 from deo_ray.imagery.scene import Scene
 from deo_ray.mapping.legend import Legend
 from deo_ray.mapping.predictor import Predictor, infer
@@ -20,7 +21,7 @@ MOST_IN_LEGEND, MOST_COST_MAPS = 40, 32
 
 
 def map_picture(raster: Path, legend: Legend, side: int = pictures.PREVIEW_SIDE) -> Image.Image:
-    with rasterio.open(raster) as file:
+    with gdal_environment(), rasterio.open(raster) as file:
         width, height = pictures.thumbnail_size(Grid(file.width, file.height), side)
         return pictures.class_picture(legend.indices(file.read(out_shape=(file.count, height, width))), legend.colours)
 

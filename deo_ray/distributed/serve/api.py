@@ -19,7 +19,7 @@ from deo_ray.distributed.serve.config import ServeConfig
 from deo_ray.distributed.serve.guard import Guard, Metrics
 from deo_ray.distributed.serve.jobs import Jobs
 from deo_ray.distributed.serve.requests import JobRequest, Upload
-from deo_ray.imagery.raster import GDAL_ERRORS, PLAIN_DRIVERS, RASTER_SUFFIXES
+from deo_ray.imagery.raster import GDAL_ERRORS, PLAIN_DRIVERS, RASTER_SUFFIXES, gdal_environment
 
 PAGE = Path(__file__).parent / "page"
 STATUSES = {  # the first that fits
@@ -47,7 +47,7 @@ def _read_upload(upload: UploadFile, config: ServeConfig) -> tuple[str, bytes]:
     try:
         if not content:
             raise errors.InputError(f"{name} is empty")
-        with MemoryFile(content) as memory, memory.open(driver=PLAIN_DRIVERS) as file:
+        with gdal_environment(), MemoryFile(content) as memory, memory.open(driver=PLAIN_DRIVERS) as file:
             width, height, bands = file.width, file.height, file.count
             block = max(rows * columns for rows, columns in file.block_shapes)
     except GDAL_ERRORS:
