@@ -17,7 +17,7 @@ from deo_ray.models.bundle import open_bundle
 from tests.helpers import random_bundle
 from tests.servers import serving
 
-CLIENTS, JOB_SCENES, JOB_SIDE = 6, 8, 1024
+CLIENTS, JOB_SCENES, JOB_SIDE = 6, 32, 1024
 
 
 def main() -> None:
