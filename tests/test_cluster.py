@@ -202,6 +202,8 @@ def test_an_elastic_run_outlives_its_node_and_grows_again(cluster, proxy, remote
             # Rank 0 may land on this node next, and only the proxy can stall its uploads.
             patch.setenv("AWS_ENDPOINT_URL", proxy.url)
             cluster.add_node(**NODE)
+            # Ray looks for nodes every 20 seconds, and a stalled upload is retried sooner.
+            wait_for(lambda: len(driver.workers()) == 2, 120, "a second worker")
         assert process.wait(300) == 0, driver.log.read_text()
     assert [row["workers"] for row in read_metrics(driver.folder)] == [2] * 4 + [1] * 4 + [2] * 8
     assert_same_run(driver.folder, unbroken, tolerance=1e-4)
