@@ -14,17 +14,7 @@ from timm.models.eva import EvaBlock
 from torch import Tensor, nn
 
 from benchmarks.plain_cafe import Layer, PlainAnyUp, PlainCafe
-from benchmarks.timing import (
-    ALSO_ON_MKL,
-    DEVICE,
-    ON_GPU,
-    ON_MKL,
-    against_best,
-    compile_baseline,
-    medians,
-    on_mkl,
-    stock_copy,
-)
+from benchmarks.timing import DEVICE, ON_GPU, OUR_SIDES, against_best, compile_baseline, medians, stock_copy
 from deo_ray.models.cafe.config import CafeConfig
 from deo_ray.models.cafe.layout import translate
 from deo_ray.models.cafe.model import CafeDino
@@ -94,9 +84,7 @@ class Race:
         for model in self.baselines.values():
             run(model, x[:1], text)
         works = {name: partial(run, model, x, text) for name, model in self.baselines.items()}
-        works["ours"] = partial(self.fast, x, text)
-        if ALSO_ON_MKL:
-            works[ON_MKL] = on_mkl(lambda: self.fast(x, text))
+        works |= {name: wrap(lambda: self.fast(x, text)) for name, wrap in OUR_SIDES.items()}
         times = medians(works, self.options.repeats, warm_up=ON_GPU)
         each = "; ".join(f"{name} {time / len(x):.4f}" for name, time in times.items())
         print(f"{title}, seconds a window: {each}\n{against_best(times)}", flush=True)

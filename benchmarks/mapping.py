@@ -17,16 +17,7 @@ from torchvision.models.swin_transformer import SwinTransformerBlock
 
 from benchmarks.plain_deo import PlainSegmenter
 from benchmarks.scenes import write_scene
-from benchmarks.timing import (
-    ALSO_ON_MKL,
-    ON_MKL,
-    against_best,
-    compile_baseline,
-    in_new_process,
-    medians,
-    on_mkl,
-    seconds,
-)
+from benchmarks.timing import OUR_SIDES, against_best, compile_baseline, in_new_process, medians, seconds
 from deo_ray.mapping.maps import map_scene
 from deo_ray.mapping.options import Extras
 from deo_ray.mapping.predictor import batch_pixels, infer
@@ -61,10 +52,9 @@ def speed(folder: Path, tiles: int, repeats: int, compiles: bool) -> None:
     works = {
         "bare model": lambda: [infer(bundle.model, [some]) for some in x.split(batch_pixels(device) // TILE**2)],
         "plain": lambda: plain_map(plain, scene, folder / "plain.tif"),
-        "ours": lambda: map_scene(bundle, scene, folder / "ours.tif", overwrite=True),
     }
-    if ALSO_ON_MKL:
-        works[ON_MKL] = on_mkl(lambda: map_scene(bundle, scene, folder / "mkl.tif", overwrite=True))
+    for name, wrap in OUR_SIDES.items():
+        works[name] = wrap(lambda name=name: map_scene(bundle, scene, folder / f"{name}.tif", overwrite=True))
     compiled = copy.deepcopy(plain)
     if compiles:
         compile_baseline(compiled, SwinTransformerBlock, type(compiled.head))

@@ -18,15 +18,13 @@ from torchvision.ops import MLP
 
 from benchmarks.plain_deo import PlainPretraining, PlainViews
 from benchmarks.timing import (
-    ALSO_ON_MKL,
     DEVICE,
     ON_GPU,
-    ON_MKL,
+    OUR_SIDES,
     against_best,
     compile_baseline,
     in_new_process,
     medians,
-    on_mkl,
     seconds,
 )
 from deo_ray.bands import MULTISPECTRAL, Units
@@ -95,13 +93,12 @@ def _stepper(side: str, options: Namespace) -> Callable[[Batch], None]:
     recipe.untrained.to(DEVICE)
     if side == "ours, under DeepSpeed":
         return _under_deepspeed(recipe, options)
-    if side in ("ours", ON_MKL):
+    if side in OUR_SIDES:
         if not ON_GPU:
             keep_freed_memory()  # both as the training loop does
         elif options.compile:
             recipe.compile_hot_modules()
-        step = _under_adamw(recipe, lambda batch: recipe(batch.to(DEVICE))["loss"])
-        return on_mkl(step) if side == ON_MKL else step
+        return OUR_SIDES[side](_under_adamw(recipe, lambda batch: recipe(batch.to(DEVICE))["loss"]))
     plain = PlainPretraining(recipe).to(DEVICE).train()
     for network in (plain.swin, plain.averaged[0], plain.teacher) if side == "plain, compiled" else ():
         compile_baseline(network, ShiftedWindowAttention, MLP, EvaBlock)
@@ -133,7 +130,7 @@ def matrix_rate(quick: bool) -> float:
 
 
 def compare_steps(options: Namespace) -> None:
-    sides = ["plain", *["plain, compiled"] * options.compile, "ours", *[ON_MKL] * ALSO_ON_MKL]
+    sides = ["plain", *["plain, compiled"] * options.compile, *OUR_SIDES]
     if find_spec("deepspeed"):
         sides.append("ours, under DeepSpeed")
     else:

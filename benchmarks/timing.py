@@ -18,9 +18,10 @@ from deo_ray.models import linear
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
-# Where oneDNN's products are used, a further side shows how much of a ratio other processors can expect.
-ON_MKL, ALSO_ON_MKL = "ours, on MKL", linear.PREFERS_ONEDNN and not ON_GPU
-on_mkl = patch.object(linear, "PREFERS_ONEDNN", False)
+# Each wraps our work. Where oneDNN's products are used, the second shows what other processors can expect.
+OUR_SIDES: dict[str, Callable[[Any], Any]] = {"ours": lambda work: work}
+if linear.PREFERS_ONEDNN and not ON_GPU:
+    OUR_SIDES["ours, on MKL"] = patch.object(linear, "PREFERS_ONEDNN", False)
 
 
 def stock_copy(network: linear.Network) -> linear.Network:
